@@ -2,9 +2,12 @@ import functools
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import textwrap
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
@@ -221,6 +224,14 @@ async def test_record_of_format_1_can_be_resumed_after_being_moved(sample, tmp_p
     moved = shutil.move(sample, tmp_path / "moved")
     async with Runtime("local", record=moved) as rt:
         assert await rt.spawn(Task(os.abort, (2,), key="x/2", version=1)) == 0.5
+
+
+def test_every_task_of_a_format_1_record_with_callsheets_own_classes_is_reused(folder):
+    shutil.copytree(Path(__file__).with_name("format-1-classes"), folder)
+    for _ in range(2):
+        argv = [sys.executable, Path(__file__).with_name("own_classes.py"), folder]
+        result = subprocess.run(argv, capture_output=True, text=True)
+        assert result.stdout == "[]\n", result.stderr
 
 
 def test_fingerprints_are_the_same_in_every_process(run_script):
