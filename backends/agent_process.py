@@ -8,6 +8,7 @@ import socket
 import subprocess
 from collections.abc import Mapping
 
+from callsheet.backends import linux
 from callsheet.backends.node.boot import python_argv
 from callsheet.statemachine.lines import decode
 from callsheet.statemachine.settings import Settings
@@ -27,7 +28,7 @@ class AgentProcess:
     ) -> None:
         """With `remote`, variables that belong to a host come from `env`, not from the application."""
         self._tail_bytes = settings.stderr_tail_bytes
-        self._errors = open(os.memfd_create("callsheet-agent"), "w+b")  # noqa: SIM115
+        self._errors = open(linux.open_memory_file("callsheet-agent"), "w+b")  # noqa: SIM115
         try:
             self.socket, theirs = map(_off_standard_streams, socket.socketpair())
         except OSError:

@@ -1,8 +1,14 @@
-"""The few system calls that the standard library lacks, or has only in some builds."""
+"""The few system calls that the standard library lacks, or has only in some builds.
+
+conda-forge builds Python against a very old C library, so its `os` and `fcntl` lack whatever Linux has
+gained since. Such calls and constants belong here.
+"""
 
 import ctypes
 import mmap
 import os
+import resource
+import sys
 import weakref
 from typing import Any
 
@@ -16,6 +22,10 @@ _PATH_MAX = ctypes.c_size_t(4096)
 _path_buffer = ctypes.create_string_buffer(_PATH_MAX.value)
 _Timespecs = ctypes.c_long * 4
 
+F_OFD_GETLK, F_OFD_SETLK = 36, 37
+
+_MFD_CLOEXEC = 1
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
@@ -53,6 +63,19 @@ def working_directory() -> bytes | None:
 def open_pidfd(pid: int) -> int:
     """Return a descriptor that becomes readable when the process ends."""
     return _checked(_libc.syscall(_SYS_PIDFD_OPEN, pid, 0))
+
+
+def open_memory_file(name: str) -> int:
+    """Return the descriptor of a new file that is only in memory."""
+    if number := _SYS_MEMFD_CREATE.get(os.uname().machine):  # clusters still run C libraries without it
+        return _checked(_libc.syscall(number, name.encode(), _MFD_CLOEXEC))
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def largest_file() -> int:
+    """Return `ulimit -f` in bytes. It holds for files in memory too."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def open_timer() -> int:

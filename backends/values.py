@@ -1,10 +1,12 @@
 """Pickling values for the trip: small ones as bytes, large ones into shared memory."""
 
+import errno
 import io
 import mmap
 import os
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from callsheet.backends import linux
@@ -89,7 +91,7 @@ class _Spool:
 
     def _append(self, view: memoryview) -> None:
         if self._blob is None:
-            self._blob = Blob(os.memfd_create("callsheet-value"), 0, ())
+            self._blob = Blob(linux.open_memory_file("callsheet-value"), 0, ())
             self._size = 0
             self._append(self._small.getbuffer())
         assert self._blob.fd is not None
@@ -105,6 +107,25 @@ def is_plain(value: object) -> bool:
 
 
 def dumps(value: object, settings: Settings, pickler: Callable[..., pickle.Pickler]) -> Payload:
+    try:
+        return _spooled(value, settings, pickler)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+    # `ulimit -f` allows no blob of this size, but the value may still fit in a frame.
+    most = settings.frame_bytes // 4
+    try:
+        return _spooled(value, replace(settings, inline_bytes=most), pickler)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise ValueError(
+            f"it takes more than the {linux.largest_file():,} bytes that `ulimit -f` allows, and more than "
+            f"{most:,}. Raise that limit or Settings.frame_bytes, or pass a file's path instead."
+        ) from None
+
+
+def _spooled(value: object, settings: Settings, pickler: Callable[..., pickle.Pickler]) -> Payload:
     spool = _Spool(settings)
     pickler(spool, PROTOCOL, buffer_callback=spool.keep_in_band).dump(value)
     return spool.finish()

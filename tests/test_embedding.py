@@ -125,7 +125,7 @@ def test_application_out_of_descriptors_or_space_fails_only_that_task(run_script
         import asyncio, os, resource
         from callsheet import Runtime, Settings, Task
         async def main():
-            async with Runtime(settings=Settings(inline_bytes=10**4)) as rt:
+            async with Runtime(settings=Settings(inline_bytes=10**4, frame_bytes=200_000)) as rt:
                 await rt.spawn(Task(abs, (1,)))
                 for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE):
                     usual = resource.getrlimit(limit)
@@ -139,7 +139,8 @@ def test_application_out_of_descriptors_or_space_fails_only_that_task(run_script
     assert out.splitlines() == [
         "['[Errno 24] Too many open files', 'there was no free file descriptor to receive it with. "
         "Raise `ulimit -n`.']",
-        "['[Errno 27] File too large']",
+        '["it takes more than the 3 bytes that `ulimit -f` allows, and more than 50,000. Raise that limit or '
+        "Settings.frame_bytes, or pass a file's path instead.\"]",
     ]
 
 

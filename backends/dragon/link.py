@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from callsheet.backends import linux
 from callsheet.backends.reactor import Reactor
 from callsheet.backends.values import Blob
 from callsheet.statemachine.pickling import PROTOCOL
@@ -220,7 +221,7 @@ class _Assembly:
             return
         try:
             if piece.part not in self._blobs:
-                self._blobs[piece.part] = Blob(os.memfd_create("callsheet-value"), 0, ())
+                self._blobs[piece.part] = Blob(linux.open_memory_file("callsheet-value"), 0, ())
             fd, data = self._blobs[piece.part].fd, memoryview(piece.data)
             while fd is not None and data:
                 data = data[os.write(fd, data) :]

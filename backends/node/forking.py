@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
+from callsheet.backends import linux
 from callsheet.backends.node import worker
 from callsheet.backends.node.boot import python_argv
 from callsheet.backends.node.ends import Inheritance, WorkerEnds
@@ -83,9 +84,9 @@ def _become_worker(ends: WorkerEnds, profile: Profile, inheritance: Inheritance)
                 os.closerange(below + 1, above)
         if profile.setup.is_program or _start_variables(profile.env) == _start_variables(os.environ):
             worker.serve(ends, profile, inheritance)
-        config = os.memfd_create("callsheet-worker", 0)
+        config = linux.open_memory_file("callsheet-worker")
         os.pwrite(config, pickle.dumps((ends, profile, inheritance)), 0)
-        for fd in ends:
+        for fd in (*ends, config):
             os.set_inheritable(fd, True)
         os.execve(sys.executable, python_argv(worker.__name__, str(config)), profile.env)
     except BaseException:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
 
+from callsheet.backends import linux
 from callsheet.backends.values import NeedsDescriptor
 from callsheet.statemachine.pickling import PROTOCOL
 
@@ -21,13 +22,14 @@ _HEAD = struct.Struct("<II")
 
 
 def create_journal() -> int:
-    return os.memfd_create("callsheet-journal")
+    return linux.open_memory_file("callsheet-journal")
 
 
 class Journal:
     def __init__(self, fd: int) -> None:
-        os.ftruncate(fd, _SIZE)
-        self._memory = mmap.mmap(fd, _SIZE)
+        self._size = min(_SIZE, linux.largest_file())
+        os.ftruncate(fd, self._size)
+        self._memory = mmap.mmap(fd, self._size) if self._size else bytearray()
         self.end = 0
         """Set this to 0 when all that was noted has been sent."""
 
@@ -38,7 +40,7 @@ class Journal:
         except NeedsDescriptor:
             return False
         start = self.end
-        if (end := start + _HEAD.size + len(body)) > _SIZE:
+        if (end := start + _HEAD.size + len(body)) > self._size:
             return False
         self._memory[start:end] = _HEAD.pack(len(body), crc32(body)) + body
         self.end = end

@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import signal
+import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from callsheet.backends import linux
 from callsheet.backends.node import context, probe, tree
 from callsheet.backends.node.ends import WorkerEnds
 from callsheet.backends.node.outcome import Outcome, cannot_enter, failed
@@ -107,12 +109,27 @@ def _open_stdin(program: Program, stack: ExitStack) -> int | None:
             return stack.enter_context(open(program.stdin_path, "rb")).fileno()
         if program.stdin is None:
             return None
-        file = stack.enter_context(open(os.memfd_create("callsheet-stdin"), "w+b"))  # noqa: SIM115
+        if len(program.stdin) > linux.largest_file():
+            return _pipe_of(program.stdin, stack)
+        file = stack.enter_context(open(linux.open_memory_file("callsheet-stdin"), "w+b"))  # noqa: SIM115
         file.write(program.stdin)
         file.seek(0)
     except OSError as error:
         raise _CannotStart(f"Its stdin cannot be opened: {error}") from error
     return file.fileno()
+
+
+def _pipe_of(data: bytes, stack: ExitStack) -> int:
+    """Feed a program through a pipe, since `ulimit -f` allows no file of this size."""
+
+    def feed() -> None:
+        with suppress(BrokenPipeError), open(writing, "wb") as pipe:  # the program need not read it all
+            pipe.write(data)
+
+    reading, writing = os.pipe()
+    stack.callback(os.close, reading)
+    threading.Thread(target=feed, daemon=True).start()
+    return reading
 
 
 def _cure(name: str, search: str) -> str:

@@ -53,6 +53,8 @@ def run_on_dragon(args, folder, *, nodes=1, limit=240, stock=False, pmix=True, a
     argv = [*around, "dragon", *(["-w", "ssh", "-t", "tcp", "--hostlist", hosts] if nodes > 1 else ["-s"])]
     if not why_no_cluster():  # even for one node: nothing, shared memory included, outlives a namespace
         argv = [HERE / "cluster.sh", str(nodes if nodes > 1 else 0), *argv]
+    else:  # Dragon hangs as the leader of a session, so a shell takes that place
+        argv = ["sh", "-c", '"$@"; exit', "sh", *argv]
     log = tools / "output"
     with log.open("w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from callsheet.backends.linux import F_OFD_GETLK, F_OFD_SETLK
+
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"call")
 DATABASE = "record.sqlite"
@@ -100,7 +102,7 @@ def take_lock(folder: Path) -> int | None:
     """Become the folder's one writer, and return the lock's descriptor; None if there is a writer."""
     fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _whole_file(fcntl.F_WRLCK))
+        fcntl.fcntl(fd, F_OFD_SETLK, _whole_file(fcntl.F_WRLCK))
     except OSError as error:
         os.close(fd)
         if error.errno in (errno.EAGAIN, errno.EACCES):
@@ -113,14 +115,14 @@ def take_lock(folder: Path) -> int | None:
 
 def drop_lock(fd: int) -> None:
     # Closing is not enough, since a forked child of the application has the same open file.
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _whole_file(fcntl.F_UNLCK))
+    fcntl.fcntl(fd, F_OFD_SETLK, _whole_file(fcntl.F_UNLCK))
     os.close(fd)
 
 
 def has_writer(folder: Path) -> bool:
     try:
         with open(folder / LOCK, "rb") as file:
-            answer = fcntl.fcntl(file, fcntl.F_OFD_GETLK, _whole_file(fcntl.F_RDLCK))
+            answer = fcntl.fcntl(file, F_OFD_GETLK, _whole_file(fcntl.F_RDLCK))
     except FileNotFoundError:
         return False
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
