@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from glob import glob
 
-from callsheet.statemachine.environment import GPU_VARIABLES
+from callsheet.statemachine.gpus import allocated_gpus
 from callsheet.statemachine.resources import Host
 
 _CGROUPS = "/sys/fs/cgroup"
@@ -52,18 +52,6 @@ def out_of_memory_kills() -> int:
 
 
 def _gpus() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the GPUs' ids, and the variables that choose among them."""
-    given = [name for name in GPU_VARIABLES if name in os.environ]
-    # HIP's and CUDA's lists index into ROCR's, so ROCR's is narrowed only when it is the only one.
-    variables = tuple(name for name in given if name != "ROCR_VISIBLE_DEVICES") or tuple(given)
-    if variables:
-        ids = []
-        for gpu in map(str.strip, os.environ[variables[0]].split(",")):
-            if not re.fullmatch(r"\d+|(?:GPU|MIG)-\S+", gpu):
-                break  # as CUDA does at "-1" or "NoDevFiles"
-            ids.append(gpu)
-        return tuple(dict.fromkeys(ids)), variables
-    amd = glob("/sys/class/kfd/kfd/topology/nodes/*/properties")
-    if count := sum(bool(re.search(r"^simd_count [1-9]", _read(node), re.M)) for node in amd):
-        return tuple(map(str, range(count))), ("ROCR_VISIBLE_DEVICES",)
-    return tuple(map(str, range(len(glob("/dev/nvidia[0-9]*"))))), ("CUDA_VISIBLE_DEVICES",)
+    nodes = glob("/sys/class/kfd/kfd/topology/nodes/*/properties")  # CPUs are among them
+    amd = sum(bool(re.search(r"^simd_count [1-9]", _read(node), re.M)) for node in nodes)
+    return allocated_gpus(os.environ, nvidia=len(glob("/dev/nvidia[0-9]*")), amd=amd)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from callsheet.statemachine.gpus import GPU_VARIABLES
 from callsheet.statemachine.resources import Slot
 
-GPU_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _HOST_NAMES = frozenset({*GPU_VARIABLES, "GPU_DEVICE_ORDINAL", "HOST", "HOSTNAME", "TMPDIR"})
 _HOST_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "PALS_", "LSB_", "FLUX_", "SSH_")
 # These make a process pass for the application in Dragon's or a launcher's eyes.

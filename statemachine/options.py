@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callsheet.statemachine import checks
 from callsheet.statemachine.failures import FailureKind
+from callsheet.statemachine.gpus import GPU_VARIABLES
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Env: TypeAlias = Mapping[str, PathLike | float | None]
@@ -203,8 +204,6 @@ def check_options(what: str, given: Mapping[str, object]) -> Options:
     values: dict[str, Any] = {
         name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
     }
-    if "gpus" in values and (
-        both := [name for name in values.get("env", ()) if name.endswith("_VISIBLE_DEVICES")]
-    ):
+    if "gpus" in values and (both := [name for name in values.get("env", ()) if name in GPU_VARIABLES]):
         raise ValueError(f"gpus sets {both[0]}, so env cannot. For certain GPUs, list them: gpus=[...].")
     return Options(**values)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from callsheet.statemachine.gpus import is_mig, showing
 from callsheet.statemachine.options import FrozenEnv
 from callsheet.statemachine.resources import Demand, Host, Need, Slot, gpus_of
 
@@ -89,8 +90,9 @@ def _introduce(slots: list[Slot], demand: Demand, vacancies: Mapping[str, Vacanc
     for slot in slots:
         env = slot.env
         if uses_gpus:
-            shown = dict.fromkeys(vacancies[slot.host].host.gpu_variables, ",".join(visible[slot.host]))
-            env = FrozenEnv({**(env or {}), **shown})
+            # A process uses the first MIG instance that it sees, so all ranks would crowd onto one.
+            seen_gpus = slot.gpus if any(map(is_mig, visible[slot.host])) else visible[slot.host]
+            env = FrozenEnv({**showing(seen_gpus, vacancies[slot.host].host.gpu_variables), **(env or {})})
         introduced.append(slot._replace(env=env, local_rank=seen[slot.host], local_size=sizes[slot.host]))
         seen[slot.host] += 1
     return tuple(introduced)

@@ -16,7 +16,7 @@ class Host(NamedTuple):
     """The ids that `cores=[...]` may name."""
     gpus: tuple[str, ...] = ()
     gpu_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
-    """The variables that choose among `gpus`."""
+    """The variables that choose among `gpus`. Empty if the allocation hides every GPU."""
 
 
 class Slot(NamedTuple):
@@ -90,7 +90,12 @@ def _demand(ranks: Any, host: str | None, cores: object, gpus: object) -> Demand
 
 
 def limit_host(host: Host, cores: int | None, gpus: int | tuple[str, ...] | None) -> Host:
-    """Apply `Runtime(cores=, gpus=)`. Where a host shows no GPUs at all, the user's word is taken."""
+    """Apply `Runtime(cores=, gpus=)`. Where no GPU is found, and none is hidden, the user's word is taken."""
+    if gpus and not (host.gpus or host.gpu_variables):
+        raise ValueError(
+            f"gpus asks for GPUs on host {host.name}, but CUDA_VISIBLE_DEVICES or a variable like it hides "
+            "them all. Unset it, or ask the batch system for GPUs."
+        )
     if isinstance(gpus, int):
         if host.gpus and gpus > len(host.gpus):
             raise ValueError(f"gpus={gpus} is more than host {host.name} has. {gpus_of(host)}")

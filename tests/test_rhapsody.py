@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import rhapsody
 from dragon.infrastructure.policy import Policy
-from radical.asyncflow import WorkflowEngine
+from radical.asyncflow import LocalExecutionBackend, WorkflowEngine
 from radical.asyncflow.errors import DependencyFailureError
 from rhapsody.api import AITask, ComputeTask, Session
 from rhapsody.api.errors import TaskExecutionError
 
 from callsheet import Retry, Settings, TaskFailed, TaskTimeout, context
+from callsheet.backends import Host
 from callsheet.integrations._translation import describe
 from callsheet.integrations.rhapsody import CallsheetBackend
 
@@ -131,7 +132,7 @@ async def test_a_round_robin_policy_deals_ranks_over_the_hosts():
     task = compute(
         "true", process_templates=[(3, {"policy": Policy(distribution=Policy.Distribution.ROUNDROBIN)})]
     )
-    command = describe(task, ["a", "b"], mpi=True)
+    command = describe(task, [Host("a", 2), Host("b", 2)], mpi=True)
     assert ([group.host for group in command.ranks], command.mpi) == (["a", "b", "a"], True)
 
 
@@ -234,33 +235,74 @@ async def test_an_asyncflow_graph_survives_a_failure_and_a_cancellation(flow, tm
 
     @flow.executable_task
     async def say(_):
-        return "echo 'a; b' $HOME"
+        return "echo 'a; b'"
 
     total, bad, stuck = add(add(1, 2), 4), lookup("label"), hang()
     after_bad, after_stuck, said = add(bad, 1), add(stuck, 1), say(total)
     pid = int(await asyncio.to_thread(started.read_text))
     stuck.cancel()
     await asyncio.wait([total, bad, stuck, after_bad, after_stuck, said])
-    assert (total.result(), said.result()) == (7, "a; b $HOME\n")
+    assert (total.result(), said.result()) == (7, "a; b\n")
     assert (type(bad.exception()), type(after_bad.exception())) == (KeyError, DependencyFailureError)
     assert stuck.cancelled()
     assert after_stuck.cancelled()
     assert not os.path.exists(f"/proc/{pid}")
 
 
-async def test_asyncflow_commands_meet_a_shell_only_by_asking(flow):
+async def outputs(flow, lines, **settings):
     @flow.executable_task
     async def command(line, task_description={}):  # noqa: B006 - how asyncflow takes settings
         return line
 
-    piped, as_text, asked, failing = (
-        command("echo a | tr a b"),
-        command("echo a | b", task_description={"shell": False}),
-        command("sh -c 'echo a | tr a b'"),
-        command("ls /no-such-folder"),
-    )
-    with pytest.raises(ValueError, match="sh -c"):
-        await piped
+    return [await command(line, task_description=settings) for line in lines]
+
+
+async def test_asyncflow_commands_mean_what_they_mean_on_its_own_backend(flow, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHO", "you")
+    monkeypatch.chdir(tmp_path)
+    lines = [
+        "echo a | tr a b",
+        "echo a|tr a b",
+        "echo abc > x.txt && wc -c < x.txt",
+        "echo more >>x.txt; cat *.txt 2>&1",
+        "echo $WHO ${WHO}r $NOBODY",
+        'echo "hello $WHO"',
+        "WHO=me printenv WHO",
+        "for n in 1 2; do echo $n; done",
+        "echo $(echo inner) $((1+2))",
+        "false || echo ~",
+    ]
+    own = await WorkflowEngine.create(await LocalExecutionBackend(), work_dir=str(tmp_path))
+    expected = await outputs(own, lines)
+    await own.shutdown()
+    assert expected[:3] == ["b\n", "b\n", "4\n"]
+    assert await outputs(flow, lines) == expected
+
+
+async def test_asyncflow_commands_keep_their_quoted_words(flow, monkeypatch):
+    monkeypatch.setenv("WHO", "you")
+    quoted = {
+        "sh -c 'WHO=me; echo $WHO | tr m w'": "we\n",
+        f"{sys.executable} -c 'print(1)'": "1\n",
+        "echo a b | awk '{print $NF}'": "b\n",
+        """printf [%s] "it's" '' "$WHO too" """: "[it's][][you too]",
+        "WHO='me too' printenv WHO": "me too\n",
+    }
+    assert await outputs(flow, quoted) == list(quoted.values())
+    assert await outputs(flow, ["echo $WHO | b"], shell=False) == ["$WHO | b\n"]
     with pytest.raises(RuntimeError, match="no-such-folder"):
-        await failing
-    assert (await as_text, await asked) == ("a | b\n", "b\n")
+        await outputs(flow, ["ls /no-such-folder"])
+
+
+async def test_gpu_affinity_counts_the_allocations_gpus_and_each_rank_sees_its_list(tmp_path, monkeypatch):
+    def seen(*templates):
+        pairs = [(count, {"policy": Policy(gpu_affinity=gpus)}) for count, gpus in templates]
+        return compute(function=lambda: os.environ["CUDA_VISIBLE_DEVICES"], process_templates=pairs)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    async with Session([await CallsheetBackend("local", cores=4)], work_dir=str(tmp_path)) as session:
+        assert (await run(session, seen((1, [1]), (1, [0])))).return_value == ["6", "4"]
+        assert (await run(session, seen((3, [1])))).return_value == ["6", "6", "6"]
+        assert (await run(session, seen((2, [0, 1]), (1, [0])))).return_value == ["4,6", "4,6", "4"]
+        with pytest.raises(ValueError, match="counts GPUs from 0"):
+            await run(session, seen((1, [4])))

@@ -126,7 +126,7 @@ class CallsheetBackend:
         spawner.collector._taps += (self._capture,)
 
     def _submit(self, record: _Record) -> None:
-        description = describe(record, self.runtime.hosts, self._mpi)
+        description = describe(record, self.runtime._ready().engine.hosts, self._mpi)
         files = self._create_files(record["uid"]) if record.get("capture_stdio") else None
         handle = self._handles[record["uid"]] = self.runtime.spawn(description)
         self._entries[handle.id] = _Entry(record, handle, files)
