@@ -77,6 +77,11 @@ class PostOffice:
             if time.monotonic() > until:
                 return
 
+    def recount(self) -> None:
+        """Put the backlog right after an exception from outside, such as a Ctrl-C, cut `post` short."""
+        if not self._closed:
+            self.backlog = self._receiver.statistics().current_buffer_used + (self._unfinished is not None)
+
     def close(self) -> None:
         self._closed, self._unfinished = True, None
         self._sender.close()

@@ -1,6 +1,6 @@
 """The table of unfinished tasks, which passes each task actor its messages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from callsheet.actors.actor import Actor, Stage, handler_name
@@ -75,10 +75,11 @@ class TaskTable(Actor):
             task.job = completed
         self.stage.submitter.tell(task.job)
 
-    def cancel_all(self, grace: float | None = None) -> None:
+    def cancel_all(self, grace: float | None = None, spared: Container[int] = ()) -> None:
         # Newest first, so that none moves up into a place that an older one has just left.
         for task in reversed(self.live):
-            self.stage.tasks.tell(Cancel(task, grace))
+            if task not in spared:
+                self.stage.tasks.tell(Cancel(task, grace))
 
     def settle_all(self, verdict: Verdict | None) -> None:
         """End every task without the other actors: FAILED with a verdict, else CANCELED."""

@@ -1,13 +1,13 @@
 """The one table of what may happen to a task.
 
-A single `transitions` Machine holds the table and makes every decision. Triggering it costs tens of
-microseconds, so `step` asks it once for each pair of state and event and remembers the answer.
+A single `transitions` Machine holds the table and says which moves are allowed. `step` asks it once for each
+pair of state and event, and remembers the answer. It asks without triggering the Machine, which would
+cost tens of microseconds and write to the application's log.
 
 An event that the table does not list changes nothing. That is no error: facts come from other
 processes and arrive late, twice or out of order.
 """
 
-import threading
 from enum import StrEnum
 from functools import cache
 
@@ -37,6 +37,7 @@ class Trigger(StrEnum):
 
 
 _machine = Machine(
+    model=None,
     states=[state.value for state in State],
     initial="NEW",
     transitions=[
@@ -48,7 +49,6 @@ _machine = Machine(
     ],
     auto_transitions=False,  # `to_RUNNING()` would lead out of a dead end
 )
-_machine_lock = threading.Lock()
 
 TERMINAL = frozenset(state for state in State if not _machine.get_triggers(state.value))
 
@@ -56,12 +56,8 @@ TERMINAL = frozenset(state for state in State if not _machine.get_triggers(state
 @cache
 def step(state: State, trigger: Trigger) -> State | None:
     """Return the state that `trigger` leads to, or None if it is not allowed in `state`."""
-    with _machine_lock:
-        if trigger.value not in _machine.get_triggers(state.value):
-            return None
-        _machine.set_state(state.value)
-        _machine.dispatch(trigger.value)
-        return State(_machine.get_model_state(_machine).name)
+    moves = _machine.get_transitions(trigger.value, source=state.value)
+    return State(str(moves[0].dest)) if moves else None
 
 
 def diagram() -> str:

@@ -5,16 +5,17 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
-from callsheet._loops import Flag, LoopHost, host_here, in_event_loop
+from callsheet._guests import Guests
+from callsheet._loops import Flag, LoopHost, defer_interrupts, host_here, in_event_loop
 from callsheet.actors import Actor, Collector, Monitor, Reaper, Submitter
 from callsheet.actors.actor import Address, Timer
 from callsheet.actors.mailbox import PostOffice
-from callsheet.actors.messages import Forward
+from callsheet.actors.messages import Cancel, Forward
 from callsheet.actors.table import TaskTable
 from callsheet.actors.task import TaskActor
 from callsheet.backends.base import Backend
@@ -24,6 +25,7 @@ from callsheet.statemachine.blame import Verdict
 from callsheet.statemachine.envelope import text_of
 from callsheet.statemachine.evidence import with_error
 from callsheet.statemachine.failures import Failure, FailureKind
+from callsheet.statemachine.lifecycle import Trigger
 from callsheet.statemachine.resources import Host
 from callsheet.statemachine.settings import Settings
 
@@ -70,11 +72,12 @@ class Engine:
         """Done when the backend has stopped."""
         self.lock = threading.RLock()
         self.now: Callable[[], float] = time.time
-        self._cast = cast
+        self.cast = cast
         self._released = self._in_turn = False
         self._admitted_since_turn, self._last_burst = 0, 0.0
         self._conditions: dict[Flag, Callable[[], bool]] = {}
         self._arriving: dict[int, TaskActor] = {}
+        self._guests = Guests(self)
         self._reactor = Reactor()
         self._post = PostOffice(self._wake)
         self._supervisor = Supervisor(cast.backend)
@@ -82,6 +85,7 @@ class Engine:
         self.tasks, self.submitter, self.monitor, self.reaper, self.collector, self.backend = map(
             self._post.mailbox, actors
         )
+        defer_interrupts(Engine.admit, Engine.admit_later, Engine.ensure_hosted)
         cast.backend._attach(settings, self._reactor, self.monitor, self._report)
         try:
             self._post.open()
@@ -93,9 +97,9 @@ class Engine:
 
     def open(self, hosts: Sequence[Host]) -> None:
         """Let the actors begin, once the backend has started."""
-        backend = self._cast.backend
+        backend = self.cast.backend
         self.features, self.lookahead, self.hosts = frozenset(backend.features), backend._lookahead, hosts
-        for actor in self._cast[:5]:
+        for actor in self.cast[:5]:
             actor._join(self)
 
     def after(self, seconds: float, address: Address, message: Any) -> Timer:
@@ -110,10 +114,11 @@ class Engine:
         with self.lock:
             if not self.stopped and not (self.host and self.host.running) and in_event_loop():
                 self._leave_loop()
+                defer_interrupts(Engine.admit, Engine.admit_later)  # it may have begun under asyncio
                 # What happened while idle, such as an agent's death, comes before any new task.
                 self._advance(0)
                 if not self.stopped:
-                    self.host = host_here(self._reactor.fd, self._turn, self._on_loop_end, self._reactor.ring)
+                    self.host = host_here(self._reactor.fd, self._turn, self.on_loop_end, self._reactor.ring)
                     self.host.wake()
             return self.host
 
@@ -133,15 +138,23 @@ class Engine:
 
     def admit(self, task: TaskActor) -> None:
         """Admit a task that was spawned in the host's thread."""
-        self.table.admit(task)
+        try:
+            self.table.admit(task)
+        except BaseException:  # a Ctrl-C that the loop did not hold back
+            self._undo_admission(task)
+            raise
         self._admitted_since_turn += 1
         if self._admitted_since_turn >= _SPAWNS_IN_A_BURST and not self._in_turn:
             self._serve_burst()
 
     def admit_later(self, task: TaskActor) -> None:
         """Admit a task that was spawned in another thread."""
-        self._arriving[task.job.id] = task
-        self.call(self._admit_arrivals)
+        try:
+            self._arriving[task.job.id] = task
+            if not self.pinned:
+                self._guests.add(task.job.id)
+        finally:
+            self.call(self._admit_arrivals)
 
     def find(self, task_id: Any) -> TaskActor | None:
         return self._arriving.get(task_id) or self.table.live.get(task_id)
@@ -187,9 +200,9 @@ class Engine:
 
         def stop_backend() -> None:
             try:
-                self._cast.backend.stop()
+                self.cast.backend.stop()
             except Exception:
-                logger.exception("%s failed to stop", type(self._cast.backend).__name__)
+                logger.exception("%s failed to stop", type(self.cast.backend).__name__)
             finally:
                 self._reactor.close()
                 self.ended.set_result(None)
@@ -204,6 +217,15 @@ class Engine:
             self.table.settle_all(verdict)
             for flag in list(self._conditions):
                 flag.set()
+            self._guests.wake()
+
+    def _undo_admission(self, task: TaskActor) -> None:
+        """End a task whose admission was cut short at any point. Nobody got its handle."""
+        self._post.recount()
+        if task.job.id in self.table.live:
+            task.finish(Trigger.CANCEL)
+            self.submitter.tell(Cancel(task.job.id))  # which may or may not have been given the job
+        self._reactor.ring()
 
     def _serve_burst(self) -> None:
         """Take a turn inside a tight loop of spawns, which would leave the workers idle until its end.
@@ -234,10 +256,10 @@ class Engine:
             self.table.admit(task)
             del self._arriving[task.job.id]
 
-    def _cancel_all(self) -> None:
+    def _cancel_all(self, spared: Container[int] = ()) -> None:
         if not self.stopped:
             self._admit_arrivals()
-            self.table.cancel_all()
+            self.table.cancel_all(spared=spared)
 
     def _wake(self) -> None:
         if not self._in_turn and self.host is not None:
@@ -291,6 +313,7 @@ class Engine:
             if self._reactor.has_calls:
                 return  # such as a task from another thread
             self._leave_loop()
+            self._guests.wake()
         if self._released:
             self.stop()
 
@@ -299,22 +322,28 @@ class Engine:
         if host is not None:
             host.stop()
 
-    def _on_loop_end(self) -> None:
-        """Cancel what is left, synchronously, since nothing can be awaited any more."""
+    def on_loop_end(self) -> None:
+        """Cancel what is left, synchronously, since nothing can be awaited any more.
+
+        The tasks of other loops that still run are spared, and one of those loops takes over.
+        """
         if self.stopped:
             return
         with self.lock:
             self._leave_loop()
+            spared = set() if self.cancelling or self.pinned else self._guests.tasks()
+            live = self.table.live.keys()
             try:
                 if not self.cancelling:  # else this is a second interruption, which skips the grace
                     self._advance(0)
-                    self._cancel_all()
+                    self._cancel_all(spared)
                     until = time.monotonic() + self.patience
-                    while self.table.live and not self.stopped and (left := until - time.monotonic()) > 0:
+                    while not (live <= spared or self.stopped) and (left := until - time.monotonic()) > 0:
                         self._advance(left)
             finally:
-                if self.table.live or self._released or self.pinned:
+                if not live <= spared or self.pinned or (self._released and not live):
                     self.stop(wait=True)
+                self._guests.wake()
 
 
 def _in_thread_if_possible(call: Callable[[], None]) -> None:

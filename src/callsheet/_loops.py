@@ -67,6 +67,13 @@ def start_detached(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         sys.modules["trio"].lowlevel.spawn_system_task(work, context=contextvars.copy_context())
 
 
+def defer_interrupts(*functions: Callable[..., Any]) -> None:
+    """Have trio hold a Ctrl-C back while these functions run. asyncio does that for every first one."""
+    if _trio_token():
+        for function in functions:
+            sys.modules["trio"].lowlevel.enable_ki_protection(function)
+
+
 class LoopHost(Protocol):
     """Calls `turn(True)` whenever a descriptor is readable, and `on_end` if the loop ends before `stop`."""
 
@@ -103,8 +110,8 @@ class _AsyncioHost:
 
     def wake(self) -> None:
         if not self._woken:
-            self._woken = True
             self._loop.call_soon(self._on_woken, context=self._context)
+            self._woken = True  # only now: a Ctrl-C in between must not leave it waiting for a call
 
     def _on_woken(self) -> None:
         readable, self._woken, self._readable = self._readable, False, False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import signal
 import threading
@@ -38,6 +39,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_starting = threading.RLock()
 
 
 class MapOptions(RunOptions, total=False):
@@ -296,11 +298,12 @@ class Runtime:
             self._snapshots = Snapshots(self._settings)
             table = TaskTable(self._snapshots.add_inputs)
             table.on_failed = log_unless_seen
-            engine = self._engine = Engine(
-                Cast(table, *self._actors, self._backend), self._settings, self._grace
-            )
+            cast = Cast(table, *self._actors, self._backend)
+            with _starting:
+                _refuse_shared(cast, self._settings.close_timeout)
+                engine = self._engine = Engine(cast, self._settings, self._grace)
+                _engines.add(engine)
             engine.pinned = old is not None and old.pinned
-            _engines.add(engine)
             weakref.finalize(self, engine.release).atexit = False
             for events, backlog in self._backlogs.items():
                 _observe(table, events, backlog)
@@ -361,6 +364,23 @@ class Runtime:
             backlog.close()
 
 
+def _refuse_shared(cast: Cast, patience: float) -> None:
+    """An actor holds one runtime's tables, so in two at once it would mix their tasks up."""
+    for engine in list(_engines):
+        for ours, theirs in zip(cast, engine.cast, strict=True):
+            if ours is not theirs or engine.ended.done():
+                continue
+            if not engine.stopped:
+                gc.collect()  # which stops a bare runtime that only a cycle still holds
+            if not engine.stopped:
+                name = type(ours).__name__
+                raise RuntimeError(
+                    f"This {name} is in use by another runtime that is still open. Close that first, or give "
+                    f"each runtime its own: pass the class {name}, or a new instance."
+                )
+            engine.ended.result(patience)
+
+
 def _observe(table: TaskTable, events: Events, backlog: Backlog) -> None:
     def unsubscribe() -> None:
         table.observers = tuple(observer for observer in table.observers if observer != backlog.observe)
@@ -383,8 +403,11 @@ def _stop_engines() -> None:
 
 def _disown_engines() -> None:
     """A fork shares the link to the agent and the loop's epoll set, and must leave both alone."""
+    global _starting
+    _starting = threading.RLock()  # another thread may have held it
     for engine in _engines:
         engine.stopped, engine.host = True, None
+    _engines.clear()
 
 
 os.register_at_fork(after_in_child=_disown_engines)

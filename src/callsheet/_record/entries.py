@@ -81,7 +81,11 @@ class _Abridged(reprlib.Repr):
             fields = (f"{each}={self.repr1(getattr(x, each, ...), level - 1)}" for each in names)
             return f"{name}({', '.join(fields)})"
         if type(x).__module__ in ("numpy", "torch") and hasattr(x, "shape") and not isinstance(x, type):
-            return f"<{name} {tuple(x.shape)}>" if x.shape else self.repr1(x.item(), level)
+            if x.shape:
+                return f"<{name} {tuple(x.shape)}>"
+            # A long double is its own item, and an array of objects may be too.
+            item = x.item()
+            return self.repr1(item, level - 1) if level > 0 and type(item) is not type(x) else str(x)
         return f"<{name}>"
 
 
