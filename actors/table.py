@@ -14,9 +14,14 @@ from callsheet.statemachine.work import Job
 class TaskTable(Actor):
     task_class = TaskActor
 
-    def __init__(self, complete: Callable[[Job, list[object]], Job | Verdict] | None = None) -> None:
-        """`complete` adds the values of its dependencies to a job."""
+    def __init__(
+        self,
+        complete: Callable[[Job, list[object]], Job | Verdict] | None = None,
+        copy: Callable[[object], object] = lambda value: value,
+    ) -> None:
+        """`complete` adds the values of its dependencies to a job, and `copy` keeps one until then."""
         self.complete = complete
+        self.copy = copy
         self.live: dict[int, TaskActor] = {}
         self.observers: tuple[Callable[[TaskActor], None], ...] = ()
         """Called after each change of state."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -72,6 +73,13 @@ class Attempt:
         return self._transcript.text(rank, stream) if self._transcript else ""
 
 
+class KeptValue:
+    """A copy of a task's value for those that wait for it, which the application cannot change."""
+
+    __slots__ = ("__weakref__", "value")
+    value: object
+
+
 @dataclass(slots=True)
 class Dependencies:
     """The tasks that one waits for. The first `inputs` of them give it their values."""
@@ -81,10 +89,11 @@ class Dependencies:
     missing: int = 0
     consult: Callable[[TaskActor], bool] | None = None
     """Asked once they are all DONE. If it returns True, the task waits on for `Recalled`."""
+    kept: tuple[KeptValue, ...] = ()
 
     @property
     def values(self) -> list[object]:
-        return [upstream.value for upstream in self.upstream[: self.inputs]]
+        return [each.value for each in self.kept]
 
 
 class TaskActor:
@@ -104,6 +113,7 @@ class TaskActor:
         "handle",
         "history",
         "job",
+        "kept",
         "launch_id",
         "origin",
         "slots",
@@ -138,6 +148,7 @@ class TaskActor:
 
         self.dependencies: Dependencies | None = None
         self.dependents: list[UpstreamEnded] | None = None
+        self.kept: weakref.ref[KeptValue] | None = None  # it goes with the last task that waits for it
         self.origin: TaskActor | None = None  # where a chain of failed dependencies starts
 
         # For the public face. Waiters are called at the end, followers also when there is output.
@@ -156,6 +167,7 @@ class TaskActor:
 
     def await_upstream(self, dependencies: Dependencies) -> None:
         dependencies.missing = len(dependencies.upstream)
+        dependencies.kept = tuple(each._keep() for each in dependencies.upstream[: dependencies.inputs])
         if not dependencies.missing:
             self.table.submit(self)
         for position, upstream in enumerate(dependencies.upstream):
@@ -181,7 +193,7 @@ class TaskActor:
     def on_recalled(self, message: Recalled) -> None:
         if message.found:
             now = self.table.stage.now()
-            self.value = message.value
+            self._set_value(message.value)
             self._move(_START, now)  # the only way to DONE
             self.finish(_SUCCEED, now)
         else:
@@ -217,7 +229,7 @@ class TaskActor:
             self._begin(launch, now - seconds)  # an exit implies its start
         self.slots, self.verdict, self.finished = launch.slots, verdict, now
         if verdict is None and not self.cancel_requested:
-            self.value = value
+            self._set_value(value)
             self.finish(_SUCCEED, now)
         elif self.cancel_requested and not _may_still_run(verdict):
             self.finish(Trigger.CANCEL)
@@ -271,6 +283,19 @@ class TaskActor:
             self._wake(self.waiters)
             self._wake(self.followers)
             self.waiters = self.followers = None
+
+    def _keep(self) -> KeptValue:
+        if (kept := None if self.kept is None else self.kept()) is None:
+            kept = KeptValue()
+            self.kept = weakref.ref(kept)
+            if self.state is State.DONE:
+                kept.value = self.table.copy(self.value)
+        return kept
+
+    def _set_value(self, value: object) -> None:
+        self.value = value
+        if self.kept is not None and (kept := self.kept()) is not None:
+            kept.value = self.table.copy(value)
 
     def _is_current(self, launch: Launch) -> bool:
         return launch.job.attempt == self.job.attempt and self.finished is None

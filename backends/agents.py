@@ -6,13 +6,13 @@ from typing import Any
 
 from callsheet.backends import results, values
 from callsheet.backends.base import Backend
-from callsheet.backends.protocol import InspectRun, PortReserved, Setup, SignalRun
+from callsheet.backends.protocol import InspectRun, ModuleTexts, PortReserved, Setup, SignalRun
 from callsheet.backends.rendezvous import Rendezvous, Sponsor
 from callsheet.backends.supervision import in_thread
 from callsheet.statemachine.facts import Exited, LaunchFailed, Usage
 from callsheet.statemachine.features import FEATURES
 from callsheet.statemachine.resources import Slot
-from callsheet.statemachine.work import Abandon, Inspect, Launch, Ping, Recall, Signal
+from callsheet.statemachine.work import Abandon, Inspect, Launch, Parcel, Ping, Recall, Signal
 
 _SETUPS_KEPT = 4096
 
@@ -28,6 +28,8 @@ class AgentBackend(Backend):
         self._setups: dict[Setup, bytes] = {}
         self._last_setup: tuple[object, object, bytes] = (None, None, b"")
         self._meetings: dict[int, Rendezvous] = {}
+        self._texts_sent: dict[tuple[str, int], int] = {}
+        """How many modules of each edition each host's agent has."""
 
     def _send(self, host: str, message: object, size: int = 0) -> None:
         raise NotImplementedError
@@ -72,28 +74,32 @@ class AgentBackend(Backend):
     def on_abandon(self, abandon: Abandon) -> None:
         for meeting in list(self._meetings.values()):
             meeting.lose_host(abandon.host)
+        self._texts_sent = {key: count for key, count in self._texts_sent.items() if key[0] != abandon.host}
+        self._last_setup = (None, None, b"")
 
     def _run(self, launch: Launch, slot: Slot, rendezvous: Mapping[str, str] | None = None) -> None:
         attempt, (task, _, plan, arguments, number, inputs), _, lane = launch
         last_plan, last_slot, setup = self._last_setup
         if plan is not last_plan or slot is not last_slot or rendezvous is not None:
             setup = self._setup(launch, slot, rendezvous)
-        function = plan.function
+        function: Any = plan.function
         run = (
             attempt,
             lane or _lane(launch, slot),
             setup,
-            function or plan.program,
+            plan.program if function is None else function.pieces,
             arguments,
             inputs,
             task,
             number,
         )
-        size = len(arguments) + len(inputs) + (len(function) if function else _program_size(launch))
+        size = len(arguments) + len(inputs) + (_program_size(launch) if function is None else function.size)
         self._send(slot.host, run, size)
 
     def _setup(self, launch: Launch, slot: Slot, rendezvous: Mapping[str, str] | None) -> bytes:
         options, _, surroundings, function, _, measure = plan = launch.job.plan
+        if isinstance(function, Parcel):
+            self._send_texts(slot.host, function)
         setup = Setup(
             surroundings,
             slot,
@@ -104,6 +110,7 @@ class AgentBackend(Backend):
             measure=measure,
             stall_timeout=options.stall_timeout,
             rendezvous=tuple((rendezvous or {}).items()),
+            edition=function.edition if isinstance(function, Parcel) else 0,
         )
         if rendezvous is not None:
             return pickle.dumps(setup)
@@ -114,6 +121,13 @@ class AgentBackend(Backend):
         if function is not None and len(function) <= self.settings.send_ahead_bytes:
             self._last_setup = (plan, slot, pickled)
         return pickled
+
+    def _send_texts(self, host: str, parcel: Parcel) -> None:
+        sent = self._texts_sent.get((host, parcel.edition), 0)
+        if texts := tuple(parcel.texts[sent:]):
+            self._texts_sent[host, parcel.edition] = sent + len(texts)
+            size = sum(len(each.text or b"") + len(each.contents or b"") for each in texts)
+            self._send(host, ModuleTexts(parcel.edition, texts), size)
 
     def _hear(self, messages: Sequence[Any]) -> None:
         monitor = self._monitor

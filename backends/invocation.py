@@ -15,7 +15,7 @@ from callsheet.backends.results import opened
 from callsheet.statemachine.facts import Exited, Problem
 from callsheet.statemachine.failures import FailureKind
 from callsheet.statemachine.settings import Settings
-from callsheet.statemachine.work import Launch
+from callsheet.statemachine.work import Launch, Parcel
 
 
 class Invocation:
@@ -46,17 +46,19 @@ class Invocation:
             stall_timeout=options.stall_timeout,
         )
         if program is None:
+            parcel = job.plan.function
+            assert isinstance(parcel, Parcel)
             run = (
                 launch.attempt,
                 None,
                 b"",
-                job.plan.function,
+                parcel.pieces,
                 job.arguments,
                 job.inputs,
                 job.id,
                 job.attempt,
             )
-            once.save(self._folder / once.CALL, (run, setup, settings))
+            once.save(self._folder / once.CALL, (run, setup, settings, list(parcel.texts)))
             self.argv = python_argv(once.__name__, str(self._folder))
         else:
             self.argv = list(program.argv)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callsheet.statemachine.environment import Surroundings
 from callsheet.statemachine.resources import Slot
+from callsheet.statemachine.work import ModuleText
 
 Run: TypeAlias = tuple[int, Hashable, bytes, Any, Any, Any, int, int]
-"""To an agent, and on to a worker: attempt, lane, pickled `Setup`, function or `Program`, arguments,
-inputs, task id and attempt number."""
+"""To an agent, and on to a worker: attempt, lane, pickled `Setup`, a `Parcel`'s pieces or a `Program`,
+arguments, inputs, task id and attempt number."""
 
 Returned: TypeAlias = tuple[int, float, Any, tuple[float, int] | None]
 """From an agent, for a task without ranks that succeeded: attempt, seconds, pickled value, usage."""
@@ -44,6 +45,15 @@ class Setup(NamedTuple):
     stall_timeout: float | None = None
     rendezvous: tuple[tuple[str, str], ...] = ()
     """Variables that introduce the ranks of one attempt to each other."""
+    edition: int = 0
+    """Of the user's modules."""
+
+
+class ModuleTexts(NamedTuple):
+    """More of an edition's modules: to an agent, and on to each worker of that edition."""
+
+    edition: int
+    texts: tuple[ModuleText, ...]
 
 
 class SignalRun(NamedTuple):

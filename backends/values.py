@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends import linux
-from callsheet.statemachine.pickling import PROTOCOL
 from callsheet.statemachine.settings import Settings
 
 _SCALARS = frozenset({type(None), bool, int, float})

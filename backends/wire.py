@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends.reactor import Reactor
 from callsheet.backends.values import Blob, NeedsDescriptor
-from callsheet.statemachine.pickling import PROTOCOL
 
 _LENGTH = struct.Struct("<Q")
 _EMPTY_FRAME = _LENGTH.pack(0)

@@ -26,3 +26,11 @@ def spin(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until:
         pass
+
+
+SCALE = 2
+OFFSETS = {"first": 1}
+
+
+def scaled(value):
+    return value * SCALE + OFFSETS["first"]

@@ -1,10 +1,11 @@
 """Checks on what users pass in. Each refusal names the cause and the cure."""
 
+import inspect
 import math
 import numbers
 import os
 import re
-from collections.abc import Awaitable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 
 # The other surrogates stand for bytes that are not UTF-8, as in some file names.
 _UNPASSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -37,6 +38,14 @@ def flag(name: str, value: object) -> bool:
 def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {value!r}. Convert it with str().")
+    return value
+
+
+def initializer(value: Callable[..., object] | None) -> Callable[..., object] | None:
+    if value is not None and not callable(value):
+        raise TypeError(f"initializer must be a callable, not {value!r}.")
+    if inspect.iscoroutinefunction(value):
+        raise TypeError("initializer cannot be async. Call asyncio.run() in a plain function.")
     return value
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from callsheet._pickling.picklers import dumps_homeward
 from callsheet.statemachine.failures import RemoteError
-from callsheet.statemachine.pickling import dumps_homeward
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 _NOT_ATTRIBUTES = frozenset({"__dict__", "__weakref__", "__notes__"})

@@ -24,6 +24,8 @@ class Surroundings:
     path: tuple[str, ...]
     async_library: str
     argv: tuple[str, ...] = ("",)
+    modes: bytes = b""
+    """Pickled: logging levels, warning filters, numeric modes and the like."""
 
 
 def rank_environment(

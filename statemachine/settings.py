@@ -1,6 +1,7 @@
 """Every timeout and size, by name."""
 
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, Field, dataclass, fields
+from itertools import zip_longest
 
 from callsheet.statemachine import checks
 
@@ -77,6 +78,10 @@ class Settings:
     """Between two drawings of the progress bar."""
     progress_line_interval: float = 30.0
     """Between two lines of progress where no bar can be drawn, as in a batch job's log."""
+    module_compare_bytes: int = 32 * KIB
+    """A module's variable up to this size goes with each task that reaches it, in case it was changed."""
+    module_state_bytes: int = 16 * MIB
+    """One that is known to have been changed goes up to this size. Beyond it there is a warning."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -90,3 +95,13 @@ class Settings:
                 f"frame_bytes ({self.frame_bytes}) must be at least four times inline_bytes "
                 f"({self.inline_bytes}), so that a task fits in a frame. Lower inline_bytes."
             )
+
+
+def _set_state(settings: Settings, values: list[object]) -> None:
+    """A record may hold one that an earlier release pickled, by position. So new fields must come last."""
+    for field, value in zip_longest(fields(settings), values, fillvalue=MISSING):
+        assert isinstance(field, Field)
+        object.__setattr__(settings, field.name, field.default if value is MISSING else value)
+
+
+Settings.__setstate__ = _set_state  # type: ignore[attr-defined]

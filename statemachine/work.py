@@ -1,7 +1,7 @@
 """A task as the actors and backends see it, and the requests that a backend gets."""
 
-from collections.abc import Sized
-from typing import NamedTuple
+from collections.abc import Sequence, Sized
+from typing import Any, NamedTuple
 
 from callsheet.statemachine.environment import Surroundings, rank_directory, rank_environment
 from callsheet.statemachine.options import Options
@@ -19,6 +19,36 @@ class Program(NamedTuple):
     stdin_path: str | None = None
 
 
+class ModuleText(NamedTuple):
+    """One of the user's modules, as the application has it."""
+
+    name: str
+    path: str
+    text: bytes | None
+    contents: bytes | None
+    """Its pickled members, if its file was edited before the text could be read."""
+    loaded: bool
+    """Whether the application has imported it."""
+
+
+class Parcel:
+    """A function, with all that a worker needs to see what the application sees."""
+
+    __slots__ = ("edition", "pieces", "size", "texts")
+
+    def __init__(self, pieces: tuple[Any, ...], size: int, edition: int, texts: Sequence[ModuleText]) -> None:
+        self.pieces = pieces
+        """What goes with each run. Only the worker looks inside."""
+        self.size = size
+        self.edition = edition
+        """Tasks of different editions of the user's modules never share a worker."""
+        self.texts = texts
+        """The edition's, which only grow in number. Each host is sent them once."""
+
+    def __len__(self) -> int:
+        return self.size
+
+
 class Plan(NamedTuple):
     """What tasks that differ only in their arguments have in common."""
 
@@ -26,7 +56,7 @@ class Plan(NamedTuple):
     demand: Demand
     surroundings: Surroundings
     function: Sized | None
-    """Pickled; None for a command."""
+    """A `Parcel`; None for a command."""
     program: Program | None
     measure: bool = False
     """Whether `Exited.usage` is wanted."""

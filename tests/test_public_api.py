@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -76,8 +77,16 @@ def public_api():
             )
 
 
+def extends(new, old):
+    added = new.removeprefix(f"{old[:-1]}, ")
+    return old.endswith(")") and added != new and all("=" in each for each in added.split(", "))
+
+
 def test_public_names_and_signatures_are_as_promised():
-    assert list(public_api()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+    """The file only grows: a signature that gains parameters is listed again, below the one it extends."""
+    promised = (ROOT / "tests/public_api.txt").read_text().splitlines()
+    pairs = itertools.zip_longest(promised, promised[1:], fillvalue="")
+    assert list(public_api()) == [line for line, after in pairs if not extends(after, line)]
 
 
 def test_reference_has_every_public_name():

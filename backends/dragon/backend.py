@@ -22,6 +22,7 @@ from callsheet.backends.dragon.messages import (
     StandInsReleased,
 )
 from callsheet.backends.dragon.sponsor import DragonSponsor, Refusal
+from callsheet.backends.protocol import ModuleTexts
 from callsheet.backends.rendezvous import Sponsor
 from callsheet.backends.supervision import in_thread
 from callsheet.statemachine.facts import Alive, Exited, HostLost, HostUp, Progressed
@@ -142,6 +143,8 @@ class DragonBackend(AgentBackend):
         if link := self._links.get(host):  # else the monitor knows that the host is lost
             if type(message) is tuple:
                 link.send(message, size, key=message[0])
+            elif type(message) is ModuleTexts:  # which must come before the runs that need it
+                link.send(message, size)
             else:
                 link.send_urgently(message)
 

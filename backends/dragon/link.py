@@ -12,10 +12,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends import linux
 from callsheet.backends.reactor import Reactor
 from callsheet.backends.values import Blob
-from callsheet.statemachine.pickling import PROTOCOL
 from callsheet.statemachine.settings import Settings
 
 _PIECES_PER_WINDOW = 16

@@ -13,6 +13,7 @@ from callsheet.backends.node.tree import kill_descendants
 from callsheet.backends.protocol import (
     Greeting,
     InspectRun,
+    ModuleTexts,
     PortReserved,
     ReleasePort,
     ReservePort,
@@ -99,6 +100,8 @@ class Agent:
                     self._link.send(Inspected(attempt, rank, ""))
             case Recall(_, key):
                 self._link.send(Withdrawn(self._lanes[key].recall() if key in self._lanes else (), key))
+            case ModuleTexts(edition, texts):
+                self._pool.texts.setdefault(edition, []).extend(texts)
             case Ping():
                 self._link.send(Alive(self._host))
             case ReservePort(attempt):

@@ -1,4 +1,4 @@
-"""The command line of a new interpreter that can import what this one can."""
+"""The command line of a new interpreter that has this one's flags, and can import what it can."""
 
 import os
 import sys
@@ -7,7 +7,11 @@ _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from {} import main; main(sys.a
 
 
 def python_argv(module: str, argument: str) -> list[str]:
+    import subprocess  # which an agent seldom needs
+
     # -u also turns off the C library's buffers, so that output survives a hard exit.
-    flags = ["-u", *["-O"] * sys.flags.optimize]
+    flags = ["-u", *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
+    for name, value in sys._xoptions.items():  # of which that knows only some
+        flags += ["-X", name if value is True else f"{name}={value}"]
     path = [os.path.abspath(entry) for entry in sys.path]
     return [sys.executable, *flags, "-c", _BOOT.format(module), argument, *path]

@@ -5,29 +5,37 @@ import pickle
 import sys
 import time
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from callsheet.backends import values
-from callsheet.backends.captures import captures, unchanged
-from callsheet.backends.node import context, script_names
-from callsheet.backends.node.ends import WorkerEnds
-from callsheet.backends.node.hygiene import Hygiene
-from callsheet.backends.node.outcome import Outcome, cannot_enter, failed
-from callsheet.backends.node.probe._callsheet_witness import Witness, is_ours
-from callsheet.backends.node.profile import Profile
-from callsheet.backends.protocol import CLAIMED, STARTED, Run
-from callsheet.statemachine.envelope import Envelope, seal, text_of
-from callsheet.statemachine.failures import FailureKind
-from callsheet.statemachine.pickling import (
+from callsheet._pickling import classes
+from callsheet._pickling.guards import Guard, guard_of
+from callsheet._pickling.notices import deliver
+from callsheet._pickling.picklers import (
     PROTOCOL,
+    Call,
     HomewardPickler,
     without_first_frames,
     without_pickling_frames,
 )
+from callsheet.backends import values
+from callsheet.backends.node import arrivals, context
+from callsheet.backends.node.coroutines import library_for
+from callsheet.backends.node.ends import WorkerEnds
+from callsheet.backends.node.hygiene import Hygiene
+from callsheet.backends.node.initializer import Initializer, InitializerFailed
+from callsheet.backends.node.likeness import Likeness
+from callsheet.backends.node.outcome import Outcome, cannot_enter, failed
+from callsheet.backends.node.probe._callsheet_witness import Witness, is_ours
+from callsheet.backends.node.profile import Profile
+from callsheet.backends.node.randomness import Draws
+from callsheet.backends.protocol import CLAIMED, STARTED, Run
+from callsheet.statemachine.envelope import Envelope, seal, text_of
+from callsheet.statemachine.failures import FailureKind
 from callsheet.statemachine.settings import Settings
+from callsheet.statemachine.work import ModuleText
 
 _FUNCTIONS_KEPT = 64
 _NO_ARGUMENTS = ((), None)
@@ -41,13 +49,32 @@ class FunctionRunner:
         self._say = say
         self._forked = False
         os.register_at_fork(after_in_child=partial(setattr, self, "_forked", True))
-        self._functions: dict[bytes, tuple[Callable[..., Any], list[object]]] = {}
+        self._functions: dict[bytes, tuple[Callable[..., Any], Guard]] = {}
         self._witness = Witness(ends.ask, ends.answers, ends.faults, self._describe_handled)
-        hygiene = Hygiene(ends, profile)
-        self.restore: Callable[[], bool] = (lambda: False) if profile.setup.fresh else hygiene.restore
-        self.restore_thoroughly = hygiene.restore_thoroughly
+        self._hygiene = Hygiene(ends, profile)
+        self.restore_thoroughly = self._hygiene.restore_thoroughly
+        self._is_fresh = profile.setup.fresh
         self._mpi = profile.setup.mpi  # an MPI rank has its worker to itself
-        script_names.install()
+        self._likeness = Likeness(profile)
+        self._initializer = Initializer(self._likeness)
+
+    def add_texts(self, texts: Iterable[ModuleText]) -> None:
+        self._likeness.imports.add(texts)
+
+    def suits(self, run: Run) -> bool:
+        """Whether the run would find here the code and the settings that it was spawned with."""
+        return not self._likeness.imports.outdated and self._likeness.state.suits(run[3][1])
+
+    def restore(self) -> bool:
+        """Return whether the worker is fit for another run."""
+        if self._is_fresh:
+            return False
+        try:
+            self._likeness.restore()  # first, since closing the task's log may write to it
+        except Exception as error:
+            print(f"callsheet: the task's settings could not be undone: {error!r}", file=sys.stderr)
+            return False
+        return self._hygiene.restore()
 
     def run(self, run: Run, profile: Profile) -> Outcome:
         try:
@@ -63,17 +90,43 @@ class FunctionRunner:
         return outcome
 
     def _call(self, run: Run, profile: Profile) -> Outcome:
-        _, _, _, function, arguments, inputs, _, _ = run
-        part = "function"
+        _, _, _, (function, state, initializer, notices), arguments, inputs, task, _ = run
+        likeness, part, draws = self._likeness, "function", None
+        imports, keeper = likeness.imports, likeness.state
+        imports.loading = True
         try:
-            fn = self._load_function(function)
+            if classes.filled:
+                classes.filled.clear()
+            if (modes := profile.setup.surroundings.modes) != likeness.modes.pickled:
+                likeness.follow_modes(modes)
+            if initializer is not None:
+                self._initializer.prepare(*initializer)
+                classes.filled.clear()
+            if keeper.has_work or state != keeper.pickled:
+                keeper.apply(state)
+            fn = self._load_function(function) if function else None
             part = "arguments"
             if inputs:
-                values.inputs[:] = values.loads(inputs)
-            args, kwargs = values.loads(arguments) if arguments else _NO_ARGUMENTS
+                self._load_inputs(inputs)
+            loaded: Any = values.loads(arguments) if arguments else _NO_ARGUMENTS
+            if fn is None:  # it shares objects with its arguments, and so came with them
+                fn, loaded = loaded
+            args, kwargs = loaded
+            if keeper.has_work or arrivals.shared or arrivals.generators or self._initializer.generators:
+                draws = self._take_arrivals()
+        except InitializerFailed as error:
+            return failed(
+                self._settings,
+                FailureKind.LAUNCH,
+                "The initializer failed",
+                text_of(error.with_traceback(None)),
+            )
         except BaseException as error:
+            arrivals.shared.clear()
+            arrivals.generators.clear()
             return self._cannot_travel(f"Its {part} could not be unpickled in the worker", error)
         finally:
+            imports.loading = False
             if inputs:
                 values.inputs.clear()
         try:
@@ -90,6 +143,16 @@ class FunctionRunner:
         if self._mpi:
             _finalize_mpi()
         try:
+            if (draws is not None or keeper.notes) and (
+                notes := [*keeper.notes, *(draws.notes(task) if draws else ())]
+            ):
+                keeper.notes.clear()
+                return (
+                    ended,
+                    0,
+                    values.dumps(Call(deliver, value, notices, notes), self._settings, HomewardPickler),
+                    False,
+                )
             if values.is_plain(value):
                 return ended, 0, pickle.dumps(value, PROTOCOL), False
             payload = values.dumps(value, self._settings, HomewardPickler)
@@ -103,19 +166,39 @@ class FunctionRunner:
         """Use the last copy again only if no task can have changed it."""
         if not isinstance(payload, bytes):
             return values.loads(payload)
-        if (kept := self._functions.get(payload)) and unchanged(kept[1], kept[0]):
+        if (kept := self._functions.get(payload)) and kept[1].holds():
             return kept[0]
         fn = pickle.loads(payload)
-        if len(payload) <= self._settings.send_ahead_bytes and (captured := captures(fn)) is not None:
+        is_alone = not (arrivals.shared or arrivals.generators)
+        if (
+            is_alone
+            and len(payload) <= self._settings.send_ahead_bytes
+            and (guard := guard_of(fn)) is not None
+        ):
             if len(self._functions) >= _FUNCTIONS_KEPT:
                 self._functions.clear()
-            self._functions[payload] = fn, captured
+            self._functions[payload] = fn, guard
         return fn
+
+    def _load_inputs(self, inputs: values.Payload) -> None:
+        # They were pickled after `spawn`, so the arguments have the last word on a class that both bring.
+        brought = set(classes.filled)
+        values.inputs[:] = values.loads(inputs)
+        classes.filled.intersection_update(brought)
+
+    def _take_arrivals(self) -> Draws | None:
+        keeper = self._likeness.state
+        if arrivals.shared:
+            keeper.share(arrivals.shared)
+        watched = [*arrivals.generators, *self._initializer.generators, *keeper.generators()]
+        arrivals.shared.clear()
+        arrivals.generators.clear()
+        # One generator may be known by several names.
+        return Draws(list({id(each[2]): each for each in reversed(watched)}.values())) if watched else None
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], library: str) -> Any:
         """Run a coroutine under the library that its code names, or else the application's."""
-        named = {"asyncio", "trio"}.intersection(coroutine.cr_code.co_names)  # type: ignore[attr-defined]
-        runner = __import__(named.pop() if len(named) == 1 else library)
+        runner = __import__(library_for(coroutine, library))
 
         async def main() -> tuple[Any, BaseException | None]:
             # Carried out by hand, since a loop takes some exceptions for its own cancellation or exit.

@@ -11,7 +11,6 @@ import resource
 import signal
 import sys
 import time
-import warnings
 from typing import Any, ClassVar
 
 from callsheet.backends import linux
@@ -23,6 +22,7 @@ from callsheet.backends.node.profile import Profile
 _WATCHED_LIMITS = [
     getattr(resource, f"RLIMIT_{name}") for name in ("AS", "DATA", "CPU", "FSIZE", "NOFILE", "NPROC")
 ]
+_HOUSEKEEPING = frozenset({("tqdm._monitor", "TMonitor")})
 _WATCHED_SIGNALS = [int(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE)]
 
 
@@ -30,6 +30,14 @@ def _allowances() -> list[Any]:
     limits = (resource.getrlimit(limit)[0] for limit in _WATCHED_LIMITS)
     sizes = [math.inf if soft == resource.RLIM_INFINITY else soft for soft in limits]
     return [*sizes, os.sched_getaffinity(0), -os.getpriority(os.PRIO_PROCESS, 0)]
+
+
+def _working_threads() -> int:
+    """Count the threads besides the main one, but for those that only keep house for a library."""
+    threads = sys.modules["threading"].enumerate() if "threading" in sys.modules else ()
+    return _thread._count() - sum(
+        (type(each).__module__, type(each).__name__) in _HOUSEKEEPING for each in threads
+    )
 
 
 def _unbuffered(fd: int) -> io.TextIOWrapper:
@@ -55,8 +63,8 @@ class Hygiene:
         self._mask: set[int] = set()
         self._argv: list[str] = []
         self._encodings: list[tuple[str, str | None]] = []
-        self._filters: list[Any] = []
         self._children: set[object] = set()
+        faulthandler.enable(self._faults)  # `-X faulthandler` has it write to stderr
         self._open_streams()
         self._set_environment()
         sys.path[:] = profile.path
@@ -92,17 +100,13 @@ class Hygiene:
             return False  # detached or closed
         if os.environ._data != self._variables:  # type: ignore[attr-defined]
             self._set_environment()
-        if sys.getrecursionlimit() < self._recursion_limit:  # imports raise it, for good reason
-            sys.setrecursionlimit(self._recursion_limit)
-        if warnings.filters != self._filters and self._warnings_became_errors():
-            return False
         if sys.path != self._path:
             here = os.getcwd() if os.stat(os.curdir).st_nlink else None  # it may have been removed
             if any(entry in ("", os.curdir, here) for entry in sys.path if entry not in self._path):
                 return False  # what it imported from its directory would stand in for the next one's
             sys.path = list(self._path)
         return (
-            _thread._count() <= self._threads
+            (_thread._count() <= self._threads or _working_threads() <= self._threads)
             and list(map(_signal.getsignal, _WATCHED_SIGNALS)) == self._handlers
             and not (linux.has_children() and tree.reap()[1] and self._has_new_children())
         )
@@ -120,22 +124,12 @@ class Hygiene:
         encodings = [(stream.encoding, stream.errors) for stream in self._streams]
         return encodings == self._encodings and all(map(operator.ge, _allowances(), self._allowances))
 
-    def _warnings_became_errors(self) -> bool:
-        added = [each for each in warnings.filters if each not in self._filters]
-        self._filters = list(warnings.filters)
-        # Some libraries make errors of their own categories as they are imported, which harms nobody.
-        return any(
-            action == "error" and category.__module__ == "builtins" for action, _, category, *_ in added
-        )
-
     def _take_stock(self) -> None:
         self._allowances = _allowances()
         self._argv = list(sys.argv)
         self._encodings = [(stream.encoding, stream.errors) for stream in self._streams]
-        self._recursion_limit = sys.getrecursionlimit()
-        self._filters = list(warnings.filters)
         self._handlers = list(map(_signal.getsignal, _WATCHED_SIGNALS))
-        self._threads = _thread._count()
+        self._threads = _working_threads()
         self._umask = os.umask(0o077)
         os.umask(self._umask)
         self._standard = sys.stdin, sys.stdout, sys.stderr
@@ -145,8 +139,13 @@ class Hygiene:
         self._path = list(sys.path)
 
     def _has_new_children(self) -> bool:
-        known = self._children
-        return not (known and known.issuperset(tree.descendants(os.getpid(), recursive=False)))
+        # Once it has been started, `multiprocessing` counts on this one. A `tqdm` bar may start it.
+        tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
+        known, tracker_pid = self._children, getattr(tracker, "_pid", None)
+        if not known and tracker_pid is None:
+            return True
+        children = tree.descendants(os.getpid(), recursive=False)
+        return any(child not in known and child.pid != tracker_pid for child in children)
 
     def _open_streams(self) -> None:
         self._streams = sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
 
+from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends import linux
 from callsheet.backends.values import NeedsDescriptor
-from callsheet.statemachine.pickling import PROTOCOL
 
 _SIZE = 32 * 1024
 _HEAD = struct.Struct("<II")

@@ -74,12 +74,13 @@ def main(folder: str) -> NoReturn:
 def _call(folder: Path) -> NoReturn:
     linux.signal_at_parent_death(signal.SIGKILL)
     sys.argv[1:] = []
-    run, setup, settings = load(folder / CALL)
+    run, setup, settings, texts = load(folder / CALL)
     # The backend may have added to the environment, or chosen another directory.
     profile = profile_reader(None)(pickle.dumps(setup))._replace(env=dict(os.environ), cwd=os.getcwd())
     nobody, dump = os.open(os.devnull, os.O_RDWR), os.open(folder / DUMP, os.O_WRONLY | os.O_CREAT, 0o600)
     ends = WorkerEnds(*[nobody] * len(WorkerEnds._fields))._replace(faults=dump)
     runner = FunctionRunner(ends, profile, settings, lambda phase: None)
+    runner.add_texts(texts)
     outcome = runner.run(run, profile)
     os.umask(0o077)
     save(folder / OUTCOME, outcome)

@@ -3,11 +3,11 @@
 import time
 from typing import TypeAlias
 
+from callsheet._pickling.picklers import HomewardPickler
 from callsheet.backends import values
 from callsheet.statemachine.envelope import Envelope
 from callsheet.statemachine.facts import Problem
 from callsheet.statemachine.failures import FailureKind
-from callsheet.statemachine.pickling import HomewardPickler
 from callsheet.statemachine.settings import Settings
 
 Outcome: TypeAlias = tuple[float, int | None, values.Payload | None, bool]

@@ -16,6 +16,7 @@ from callsheet.backends.protocol import Run
 from callsheet.backends.reactor import Reactor
 from callsheet.backends.wire import Channel
 from callsheet.statemachine.settings import Settings
+from callsheet.statemachine.work import ModuleText
 
 
 class Pool:
@@ -26,6 +27,8 @@ class Pool:
         self.link = link
         self.settings = settings
         self.read_profile = profile_reader(host_env)
+        self.texts: dict[int, list[ModuleText]] = {}
+        """The user's modules, by edition."""
         self.paused: set[SupervisedWorker] = set()
         """Workers whose output is not being read, because the application is behind."""
         self._living: dict[int, SupervisedWorker] = {}

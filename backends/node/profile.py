@@ -32,7 +32,7 @@ def profile_reader(host_env: Mapping[str, str] | None) -> Callable[[bytes], Prof
             os.path.join(cwd, entry) for entry in (own.get("PYTHONPATH") or "").split(os.pathsep) if entry
         ]
         path = [*added, *surroundings.path]
-        kind = slot.cpus if setup.is_program else repr((slot.cpus, sorted(env.items()), path))
+        kind = slot.cpus if setup.is_program else repr((slot.cpus, sorted(env.items()), path, setup.edition))
         return Profile(setup, env, cwd, path, kind)
 
     return read

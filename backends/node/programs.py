@@ -39,6 +39,12 @@ class ProgramRunner:
         self._env: dict[bytes, bytes] = {}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
+    def add_texts(self, texts: object) -> None:
+        """A command imports nothing here."""
+
+    def suits(self, run: Run) -> bool:
+        return True
+
     def restore(self) -> bool:
         """Return whether the worker is fit for another run."""
         return not tree.reap()[1]

@@ -21,7 +21,7 @@ from callsheet.backends.node.hearing import Hearing
 from callsheet.backends.node.meter import cpu_seconds
 from callsheet.backends.node.profile import Profile
 from callsheet.backends.node.testimony import Testimony
-from callsheet.backends.protocol import CLAIMED, DRAIN, DRAINED, STARTED, Finished, Run
+from callsheet.backends.protocol import CLAIMED, DRAIN, DRAINED, STARTED, Finished, ModuleTexts, Run
 from callsheet.backends.reactor import Timer
 from callsheet.backends.wire import WireError
 from callsheet.statemachine.facts import (
@@ -63,7 +63,7 @@ class SupervisedWorker:
 
         self._runs: deque[Run] = deque()  # given and not reported, the current one first
         self._suited = b""
-        self._next_ticket = 0
+        self._next_ticket = self._texts_sent = 0
         self._runs_left = 1 if self.fresh else self._settings.tasks_per_worker
         self._phase = 0  # of the current run: 0, CLAIMED or STARTED
         self._began = 0.0
@@ -128,6 +128,10 @@ class SupervisedWorker:
             if self._runs_left is not None:
                 self._runs_left -= 1
         if given:
+            edition = self._profile.setup.edition
+            if len(texts := self._pool.texts.get(edition, ())) > self._texts_sent:
+                self._channel.send(ModuleTexts(edition, tuple(texts[self._texts_sent :])))
+                self._texts_sent = len(texts)
             self._next_ticket += len(given)
             os.write(self._ends.tickets_out, array.array(TICKET.format, range(first, self._next_ticket)))
             self._channel.send((first, given))

@@ -20,7 +20,7 @@ from callsheet.backends.node.functions import FunctionRunner
 from callsheet.backends.node.journal import Journal
 from callsheet.backends.node.meter import Meter
 from callsheet.backends.node.profile import Profile, profile_reader
-from callsheet.backends.protocol import DRAIN, DRAINED, Run
+from callsheet.backends.protocol import DRAIN, DRAINED, ModuleTexts, Run
 from callsheet.backends.values import Blob
 from callsheet.backends.wire import Receiver, send_blocking
 
@@ -121,7 +121,8 @@ class _Worker:
         work = run[3]
         self._looks_brief = work == self._brief_work
         if not self._looks_brief:
-            if self._streak > _CHECKED_STREAK and not self._runner.restore_thoroughly():
+            unchecked = self._streak > _CHECKED_STREAK
+            if (unchecked and not self._runner.restore_thoroughly()) or not self._runner.suits(run):
                 self._send()
                 return False  # the agent gives this run, which has not started, to another worker
             self._streak = 0
@@ -129,7 +130,7 @@ class _Worker:
         began = self._began = time.monotonic()
         ended, code, payload, failed = self._runner.run(run, self._profile)
         seconds = ended - began
-        brief = seconds < self._batch_seconds and type(work) is not Blob
+        brief = seconds < self._batch_seconds and not (type(work) is tuple and type(work[0]) is Blob)
         self._brief_work = work if brief else None
         fit = self._runner.restore()
         # Within a long stream of brief calls of one function, this dearest check waits for the stream's end.
@@ -181,6 +182,9 @@ class _Worker:
         for message in self._receiver.receive():
             if message == DRAINED:
                 drained = True
+            elif type(message) is ModuleTexts:
+                self._runner.add_texts(message.texts)
+                self._brief_work = None  # so that the next run is asked whether it suits
             else:
                 self._queue.extend(enumerate(message[1], message[0]))
         return drained

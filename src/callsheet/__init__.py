@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from callsheet._events import Event
     from callsheet._executor import Executor
     from callsheet._handle import Handle
+    from callsheet._pickling.notices import CallsheetWarning
     from callsheet._runtime import Runtime
     from callsheet._settlement import Settlement
     from callsheet.actors.task import Attempt
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Attempt",
+    "CallsheetWarning",
     "Command",
     "CommandResult",
     "Context",
@@ -58,6 +60,7 @@ if not TYPE_CHECKING:
             "callsheet._events": "Event",
             "callsheet._executor": "Executor",
             "callsheet._handle": "Handle",
+            "callsheet._pickling.notices": "CallsheetWarning",
             "callsheet._runtime": "Runtime",
             "callsheet._settlement": "Settlement",
             "callsheet.actors.task": "Attempt",

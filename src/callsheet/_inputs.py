@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from callsheet._engine import Engine
+from callsheet._snapshots.pickling import CannotTravel
+from callsheet._snapshots.tasks import Inputs
 from callsheet._spawner import Spawner
 from callsheet.backends.values import is_plain
 from callsheet.statemachine.blame import Verdict
@@ -31,13 +33,14 @@ class BriefMemo(Generic[T]):
 
 def share_inputs(spawner: Spawner) -> None:
     """Have the tasks that take the same dependencies' values share one pickle of them."""
-    table = spawner.engine.table
-    memo: BriefMemo[Job | Verdict] = BriefMemo(spawner.engine)
-    if (complete := table.complete) is None:
-        return
+    memo: BriefMemo[Inputs] = BriefMemo(spawner.engine)
 
-    def complete_once(job: Job, values: list[object]) -> Job | Verdict:
-        first = memo.get(values, lambda: complete(job, values))
-        return first if isinstance(first, Verdict) else job._replace(inputs=first.inputs)
+    def complete(job: Job, values: list[object]) -> Job | Verdict:
+        try:
+            return spawner.snapshots.with_inputs(
+                job, memo.get(values, lambda: spawner.snapshots.inputs(values))
+            )
+        except CannotTravel as error:
+            return error.verdict
 
-    table.complete = complete_once
+    spawner.engine.table.complete = complete

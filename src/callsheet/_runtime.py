@@ -23,12 +23,15 @@ from callsheet._loops import Flag
 from callsheet._mapping import Mapping
 from callsheet._settlement import Settlement, as_completed, checked_handles, settle
 from callsheet._signals import SignalForwarder
-from callsheet._snapshots import Snapshots
+from callsheet._snapshots.copies import private_copy
+from callsheet._snapshots.pooled import PoolSnapshots
+from callsheet._snapshots.tasks import Snapshots
 from callsheet._spawner import Spawner
 from callsheet.actors import Collector, Monitor, Reaper, Submitter
 from callsheet.actors.table import TaskTable
 from callsheet.actors.task import Listener
 from callsheet.backends.base import Backend
+from callsheet.backends.local import LocalBackend
 from callsheet.statemachine import checks
 from callsheet.statemachine.options import PathLike, Ranks, check_gpus, check_label
 from callsheet.statemachine.resources import Host, limit_host
@@ -54,7 +57,8 @@ class Runtime:
     `cores` and `gpus` are per host, and default to the allocation. `grace` is the seconds between
     SIGTERM and SIGKILL. With `echo`, tasks' output is also written to `sys.stdout` and `sys.stderr`.
     `record` is a folder in which to keep every task's story and output, and from which tasks with a `key`
-    resume. `progress` draws a progress bar.
+    resume. `progress` draws a progress bar. `initializer` is called once in each process that runs
+    functions, before its first.
     """
 
     def __init__(
@@ -73,7 +77,9 @@ class Runtime:
         monitor: Monitor | type[Monitor] | None = None,
         reaper: Reaper | type[Reaper] | None = None,
         collector: Collector | type[Collector] | None = None,
+        initializer: Callable[[], object] | None = None,
     ) -> None:
+        self._initializer = checks.initializer(initializer)
         if not isinstance(settings, Settings | None):
             raise TypeError(
                 f"settings must be a Settings, such as Settings(host_timeout=60), not {settings!r}."
@@ -295,8 +301,7 @@ class Runtime:
                 if not old.stopped:
                     return old
                 old.ended.result(self._settings.close_timeout)  # the backend is about to be used again
-            self._snapshots = Snapshots(self._settings)
-            table = TaskTable(self._snapshots.add_inputs)
+            table = TaskTable(copy=private_copy)
             table.on_failed = log_unless_seen
             cast = Cast(table, *self._actors, self._backend)
             with _starting:
@@ -334,11 +339,16 @@ class Runtime:
                 equipment(self._spawner)
 
     def _equip(self, engine: Engine) -> Spawner:
-        spawner = Spawner(engine, self._backend, self._snapshots, self._actors[3])
-        spawner.collector._taps = ()
+        spawner = Spawner(engine, self._backend, self._make_snapshots(), self._actors[3])
+        spawner.collector._taps, spawner.initializer = (), self._initializer
         for equipment in self._outfit.pieces:
             equipment(spawner)
         return spawner
+
+    def _make_snapshots(self) -> Snapshots:
+        if self._initializer is None:
+            return Snapshots(self._settings)
+        return PoolSnapshots(self._settings, (self._initializer, ()), isinstance(self._backend, LocalBackend))
 
     async def _shut_down(self, engine: Engine) -> None:
         if engine.hosts and not engine.idle():

@@ -1,7 +1,7 @@
 """Turning descriptions into task actors on one engine."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from callsheet._engine import Engine
 from callsheet._handle import Handle
 from callsheet._settlement import checked_handles
-from callsheet._snapshots import CannotTravel, Findings, Snapshots, program_of
+from callsheet._snapshots.pickling import CannotTravel
+from callsheet._snapshots.surroundings import Surveyor, program_of
+from callsheet._snapshots.tasks import Arguments, FunctionSnapshot, Snapshots
 from callsheet.actors import Collector
 from callsheet.actors.task import Dependencies, Listener, TaskActor
 from callsheet.backends.base import Backend
@@ -20,7 +22,7 @@ from callsheet.statemachine.options import NO_OPTIONS, Options
 from callsheet.statemachine.placement import obstacle
 from callsheet.statemachine.resources import Demand, demand_of
 from callsheet.statemachine.tasks import Command, Description, command_name, function_name
-from callsheet.statemachine.work import Job, Plan, Program, make
+from callsheet.statemachine.work import Job, Parcel, Plan, Program, make
 
 _ids = itertools.count(1)
 _DEMANDS_KEPT = 4096
@@ -43,7 +45,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any] | None = None
 
 
-Prepared = tuple[Plan, Findings | Verdict | None, Any]
+Prepared = tuple[Plan, FunctionSnapshot | Verdict, Any]
 
 
 class Spawner:
@@ -51,14 +53,17 @@ class Spawner:
         self.engine = engine
         self.collector = collector
         self._backend = backend
-        self._snapshots = snapshots
+        self.snapshots = snapshots
+        self._surveyor = Surveyor()
         self._possible: set[Demand] = set()
         self._last_plan: Plan | None = None
+        self._last_widened: tuple[Plan, Plan] | None = None
         self.on_spawn: tuple[Callable[[TaskActor], None], ...] = ()
         """Called in the spawning thread and context, before the task is admitted."""
         self.on_closing: tuple[Callable[[], Future[None]], ...] = ()
         """Called when the last task has ended; closing waits for what they return."""
         self.intake: Intake | None = None
+        self.initializer: object = None
 
     def spawn(self, description: Description[Any]) -> Handle[Any]:
         options, after = description._options, description._after
@@ -74,13 +79,14 @@ class Spawner:
 
     def prepare(self, fn: Callable[..., Any], options: Options, name: str, keyed: bool = False) -> Prepared:
         """Snapshot a function and the application, for any number of calls."""
-        findings: Findings | Verdict | None
+        snapshot: FunctionSnapshot | Verdict
         try:
-            function, findings = self._snapshots.function(fn)
+            snapshot = self.snapshots.function(fn)
         except CannotTravel as error:
-            function, findings = b"", error.verdict
+            snapshot = error.verdict
         subject = self.intake and self.intake.subject(fn, options, keyed or bool(options.key))
-        return self._plan(name, options, function, None), findings, subject
+        function = b"" if isinstance(snapshot, Verdict) else snapshot.parcel
+        return self._plan(name, options, function, None), snapshot, subject
 
     def call(
         self,
@@ -92,30 +98,44 @@ class Spawner:
         group: Listener | None = None,
         key: str | None = None,
     ) -> Handle[Any]:
-        plan, in_function, subject = prepared
+        plan, function, subject = prepared
         call = subject and Call(subject, key, args, kwargs)
-        if type(in_function) is Verdict:
-            return self._admit(Job(next(_ids), name, plan), (), call, group, verdict=in_function)
+        if isinstance(function, Verdict):
+            return self._admit(Job(next(_ids), name, plan), (), call, group, verdict=function)
         try:
-            arguments, in_arguments = self._snapshots.arguments(args, kwargs)
+            arguments = self.snapshots.arguments(function, args, kwargs)
         except CannotTravel as error:
             return self._admit(Job(next(_ids), name, plan), (), call, group, verdict=error.verdict)
-        job = make(Job, (next(_ids), name, plan, arguments, 1, b""))
-        if in_function is None and in_arguments is None:
-            return self._admit(job, after, call, group)
-        found = [each for each in (in_function, in_arguments) if isinstance(each, Findings)]
-        for each in found:
-            if each.dragon_type and not plan.options.dragon:
-                raise ValueError(f'Task "{name}" is given a Dragon {each.dragon_type}. Add dragon=True.')
-        inputs = list(in_arguments.handles) if in_arguments else []
-        classes = [cls for each in found for cls in each.classes] + [h._classes for h in inputs if h._classes]
+        classes: Sequence[object] = function.classes
+        inputs, dragon_type = None, function.pickled.findings.dragon_type
+        if isinstance(arguments, Arguments):
+            inputs = list(arguments.findings.handles)
+            classes = [*classes, *arguments.classes, *(each._classes for each in inputs if each._classes)]
+            dragon_type = dragon_type or arguments.findings.dragon_type
+            plan = self._with_parcel(plan, arguments.parcel)
+        if dragon_type and not plan.options.dragon:
+            raise ValueError(f'Task "{name}" is given a Dragon {dragon_type}. Add dragon=True.')
+        payload = arguments if inputs is None else arguments.payload  # type: ignore[union-attr]
+        job = make(Job, (next(_ids), name, plan, payload, 1, b""))
         return self._admit(job, after, call, group, inputs, classes or None)
+
+    def _with_parcel(self, plan: Plan, parcel: Parcel) -> Plan:
+        """Like tasks must keep sharing one plan, by which they are known and sent ahead together."""
+        if parcel is plan.function:
+            return plan
+        last = self._last_widened
+        if last is not None and last[0] is plan and last[1].function is parcel:
+            return last[1]
+        widened = plan._replace(function=parcel)
+        if len(plan.function or b"") + len(parcel) <= self.engine.settings.send_ahead_bytes:
+            self._last_widened = plan, widened
+        return widened
 
     def _plan(self, name: str, options: Options, function: Any, program: Program | None) -> Plan:
         host = self.engine.host
         if host is None or not self.engine.pinned:
             host = self.engine.ensure_hosted()
-        surroundings = self._snapshots.surroundings(options, host.library if host else "asyncio")
+        surroundings = self._surveyor.surroundings(options, host.library if host else "asyncio")
         last = self._last_plan
         if (
             last

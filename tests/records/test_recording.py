@@ -160,7 +160,7 @@ def overwrite(path, start, data):
 
 HARMS = {
     "another program's": lambda path: query(path.parent, "PRAGMA application_id = 0"),
-    "format 2": lambda path: query(path.parent, "PRAGMA user_version = 2"),
+    "format 3": lambda path: query(path.parent, "PRAGMA user_version = 3"),
     "not a callsheet record": lambda path: path.write_text("Dear diary, " * 100),
     "damaged": lambda path: os.truncate(path, 10_000),
     "is damaged": lambda path: overwrite(path, 8192, b"\xff" * 4096),

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from callsheet import Command, Ranks, Retry, Runtime, State, Task
-from callsheet._record.fingerprint import digest, of_code, take_apart
+from callsheet._record.fingerprint.format1 import digest, of_code, take_apart
 from callsheet.testing.conformance.support import alive
 
 pytestmark = pytest.mark.anyio
@@ -176,7 +176,7 @@ async def test_damaged_value_is_computed_again(folder, cli, harm):
 
 
 async def test_task_that_cannot_be_fingerprinted_runs_every_time(folder, caplog):
-    deep = functools.reduce(lambda inner, _: [inner], range(300), [])
+    deep = functools.reduce(lambda inner, _: {0: inner}, range(350), {})
     for _ in range(2):
         assert await run(folder, Task(len, (deep,), key="deep")) == {"deep"}
     assert '"deep" cannot be fingerprinted' in caplog.messages[0]
@@ -238,7 +238,7 @@ def test_fingerprints_are_the_same_in_every_process(run_script):
     source = """
         import collections, dataclasses, datetime, enum, pathlib
         import numpy
-        from callsheet._record.fingerprint import digest
+        from callsheet._record.fingerprint.format1 import digest
 
         @dataclasses.dataclass(frozen=True)
         class Point:

@@ -21,7 +21,6 @@ from callsheet._cli.text import harmless
 from callsheet._cli.why import failure_story
 from callsheet._record import folder as files
 from callsheet._record.reader import STATES, AttemptRow, Record, TaskRow
-from callsheet._record.resuming import phrase
 from callsheet.statemachine.settings import MIB
 
 _DETAIL_CHARACTERS = 4 * MIB
@@ -98,7 +97,7 @@ class _Page:
         causes = {task.id: failure for task, failure in self._record.root_causes(self._run)}
         for task in self._tasks.values():
             attempt = last.get(task.id, AttemptRow(task.id, 0, None, None, [], None, None))
-            note = f"Not reused: {phrase(task.reason)}" if task.reason else ""
+            note = f"Not reused: {self._record.why_not_reused(self._run, task)}" if task.reason else ""
             if task.id in causes:
                 note = _clipped(str(causes[task.id]).partition("\n")[0], _LINE_CHARACTERS)
             elif task.reused_from:

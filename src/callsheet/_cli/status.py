@@ -32,11 +32,12 @@ class Status(NamedTuple):
     reused: int
     reasons: Counter[str]
     causes: list[Cause]
+    changed: list[str]
 
     @classmethod
     def read(cls, record: Record, number: int | None) -> "Status":
         run = record.run(number)
-        return cls(run, len(record.runs()), *record.tally(run), causes_of(record, run))
+        return cls(run, len(record.runs()), *record.tally(run), causes_of(record, run), record.changes(run))
 
     def counts(self) -> Text:
         parts = [
@@ -47,7 +48,8 @@ class Status(NamedTuple):
         return Text.assemble(counted(self.states.total(), "task"), ": " * bool(parts), Text(", ").join(parts))
 
     def resumption(self) -> str:
-        return f"Resumed: {summary(self.reused, self.reasons)}." if self.reused or self.reasons else ""
+        told = summary(self.reused, self.reasons, self.changed)
+        return f"Resumed: {told}." if self.reused or self.reasons else ""
 
     def as_json(self) -> dict[str, object]:
         run = self.run._asdict() | {"state": self.run.state}
@@ -59,6 +61,7 @@ class Status(NamedTuple):
             "counts": self.states,
             "reused": self.reused,
             "ran_again": self.reasons,
+            "changed": self.changed,
             "failures": [
                 {
                     "count": len(cause.tasks),

@@ -11,7 +11,6 @@ from callsheet._cli.logs import tail
 from callsheet._cli.status import Status, describe_cause
 from callsheet._cli.text import counted, duration, lines, one_line, styled
 from callsheet._record.reader import INTERRUPTED, AttemptRow, Record, Run, TaskRow
-from callsheet._record.resuming import phrase
 from callsheet.statemachine.failures import Failure
 from callsheet.statemachine.reports import story
 
@@ -66,7 +65,7 @@ def _facts(record: Record, task: TaskRow, attempts: list[AttemptRow]) -> Iterato
     if description.options:
         yield "Options: " + ", ".join(f"{name}={value}" for name, value in description.options.items())
     if task.reason:
-        yield f"Not reused: {phrase(task.reason)}"
+        yield f"Not reused: {one_line(record.why_not_reused(record.run(task.run), task))}"
     yield from (_attempt(record, task, attempt) for attempt in attempts)
 
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from callsheet._executor.futures import TaskFuture, WithdrawingSubmitter
 from callsheet._executor.pool import Pool, PoolRuntime
 from callsheet.backends.base import Backend
-from callsheet.backends.node.pooled import await_each, call_each
+from callsheet.backends.node.initializer import await_each, call_each
 from callsheet.statemachine import checks
 from callsheet.statemachine.settings import Settings
 from callsheet.statemachine.tasks import Command, Description, Task, function_name
@@ -52,8 +52,7 @@ class Executor(concurrent.futures.Executor):
                 raise ValueError("max_workers must be greater than 0. Leave it out to use every core.")
             max_workers = checks.whole("max_workers", max_workers, 1)
         _check_context(mp_context)
-        if initializer is not None and not callable(initializer):
-            raise TypeError(f"initializer must be a callable, not {initializer!r}.")
+        checks.initializer(initializer)
         if not isinstance(initargs, Iterable):
             raise TypeError(f"initargs must be a tuple, such as initargs=(value,), not {initargs!r}.")
         if max_tasks_per_child is not None and isinstance(settings, Settings | None):

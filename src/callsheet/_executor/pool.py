@@ -15,12 +15,13 @@ from typing import Any
 
 from callsheet._engine import Engine
 from callsheet._executor.futures import TaskFuture, Withdraw, cancel_together
-from callsheet._executor.snapshots import Initializer, PoolSnapshots
 from callsheet._runtime import Runtime
+from callsheet._snapshots.pooled import Initializer, PoolSnapshots
+from callsheet._snapshots.tasks import Snapshots
 from callsheet._spawner import Spawner
 from callsheet.actors.task import TaskActor
 from callsheet.backends.local import LocalBackend
-from callsheet.backends.node.pooled import InitializerFailed
+from callsheet.backends.node.initializer import InitializerFailed
 from callsheet.statemachine.lifecycle import State
 from callsheet.statemachine.resources import Host
 
@@ -173,7 +174,9 @@ class Pool:
         finally:
             del self._snapshots
             if self._spawner is not None:
-                self._spawner._snapshots = self._runtime._snapshots  # lets go of the initializer's arguments
+                self._spawner.snapshots = Snapshots(
+                    self._runtime._settings
+                )  # lets go of the initializer's arguments
             self._stopped.set()
             for question in list(self._questions):
                 question.set()
@@ -182,7 +185,7 @@ class Pool:
     async def _host_runtime(self) -> None:
         async with self._runtime:
             spawner = self._runtime._ready()
-            spawner._snapshots = self._snapshots
+            spawner.snapshots = self._snapshots
             spawner.on_spawn += (self._make_future,)
             spawner.engine.table.observers += (self._observe,)
             spawner.engine.table.on_failed = None  # a future holds its failure, and logs nothing

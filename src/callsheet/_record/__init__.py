@@ -3,6 +3,8 @@
 folder, schema.sql   the format
 recording            on the loop: turns what tasks do into messages
 recorder, store      off the loop: the actor that batches them, and the files that it writes
-fingerprint, resuming, stored   deciding whether a task need run again, and keeping its value
+keys, fingerprint    what a task's value depends on
+judging, resuming    whether it need run again, and the words for why
+stored               keeping its value
 reader               everything that the command line shows; it never unpickles
 """

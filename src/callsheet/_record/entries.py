@@ -10,7 +10,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from callsheet._record.fingerprint import Fingerprint
+from callsheet._record.fingerprint import format1
+from callsheet._record.fingerprint.taking import Fingerprint
 from callsheet.statemachine.options import NO_OPTIONS, FrozenEnv, Options
 from callsheet.statemachine.tasks import Command
 
@@ -26,6 +27,8 @@ class Subject(NamedTuple):
     command_line: str = ""
     fingerprint: Fingerprint | None = None
     """So far without a call's own arguments. None without a key, or if it could not be taken."""
+    format_1: format1.Fingerprint | None = None
+    """The same, for a record that has values of that format."""
 
 
 class Entry(NamedTuple):
@@ -35,6 +38,9 @@ class Entry(NamedTuple):
     fingerprint: Fingerprint | None = None
     reason: str | None = None
     reused_from: int | None = None
+    format_1: format1.Fingerprint | None = None
+    identity: str | None = None
+    """For the tasks that come `after` one that was reused: a digest of how its value was made."""
 
 
 def qualified_name(fn: Any) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from callsheet.backends.linux import F_OFD_GETLK, F_OFD_SETLK
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"call")
 DATABASE = "record.sqlite"
 LOCK = "record.lock"
@@ -63,7 +63,7 @@ def is_blank(folder: Path, database: sqlite3.Connection) -> bool:
         raise RecordError(f"{folder / DATABASE} is another program's database, not a callsheet record.")
     if version > FORMAT:
         raise RecordError(
-            f"The record in {folder} has format {version}, and this callsheet knows only format {FORMAT}. "
+            f"The record in {folder} has format {version}, and this callsheet knows formats up to {FORMAT}. "
             "Use a newer callsheet."
         )
     return False

@@ -6,6 +6,7 @@ its end before any row is handed on.
 
 import json
 import os
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from callsheet._record import folder as files
 from callsheet._record.folder import RecordError, explained, storable
+from callsheet._record.resuming import Reason, listed, phrase
 from callsheet.statemachine.failures import Failure, FailureKind
 
 INTERRUPTED = "INTERRUPTED"
@@ -100,6 +102,8 @@ class Piece(NamedTuple):
 
 _TASKS = f"SELECT {', '.join(TaskRow._fields)} FROM tasks"
 _ATTEMPTS = f"SELECT {', '.join(AttemptRow._fields)} FROM attempts"
+# A key whose task failed may have been spawned again.
+_LAST_WITH_KEY = "id = (SELECT max(id) FROM tasks WHERE run = ?1 AND key = ?2)"
 _PIECES = f"SELECT {', '.join(Piece._fields)} FROM output WHERE run = ? AND task = ? AND attempt = ?"
 _FAILURE = "kind, message, rank, host, type_name, traceback, exit_code, signal, stderr_tail, suspect"
 
@@ -172,7 +176,7 @@ class Record:
         runs = self.runs()[::-1] if number is None else [self.run(number)]
         text = storable(text)
         digits = text.removeprefix("id:")
-        ways: list[tuple[str, object]] = [("key = ?", text), ("name = ?", text)]
+        ways: list[tuple[str, object]] = [(_LAST_WITH_KEY, text), ("name = ?", text)]
         ways += [("id = ?", int(digits))] if digits.isdecimal() and len(digits) < 19 else []
         for run in runs:
             for condition, value in ways:
@@ -189,6 +193,20 @@ class Record:
     def descriptions(self, run: Run) -> dict[int, Description]:
         query = "SELECT id, function, code, options FROM descriptions WHERE run = ? AND id > ? ORDER BY id"
         return {row[0]: Description(row[1], row[2], self._json(row[3])) for row in self._pages(query, run.id)}
+
+    def changes(self, run: Run, task: TaskRow | None = None) -> list[str]:
+        """Return the functions and variables whose change made a task, or any of a run's, run again."""
+        if not self._rows("SELECT 1 FROM sqlite_master WHERE name = 'changes'"):  # as in format 1
+            return []
+        low, high = (0, sys.maxsize) if task is None else (task.id, task.id)
+        query = "SELECT DISTINCT names FROM changes WHERE run = ? AND task BETWEEN ? AND ?"
+        return list(
+            dict.fromkeys(name for row in self._rows(query, run.id, low, high) for name in self._json(row[0]))
+        )
+
+    def why_not_reused(self, run: Run, task: TaskRow) -> str:
+        names = listed(self.changes(run, task)) if task.reason in (Reason.CODE, Reason.VARIABLES) else ""
+        return phrase(task.reason or "") + f": {names}" * bool(names)
 
     def attempts(self, task: TaskRow) -> list[AttemptRow]:
         rows = self._rows(f"{_ATTEMPTS} WHERE run = ? AND task = ? ORDER BY number", task.run, task.id)

@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 from callsheet._record import stored
 from callsheet._record.entries import Subject, options_json
-from callsheet._record.fingerprint import Fingerprint
+from callsheet._record.fingerprint import format1
+from callsheet._record.fingerprint.taking import Fingerprint
 from callsheet._record.folder import RecordError, output_file, values_file
-from callsheet._record.resuming import Reason, reason_to_run
-from callsheet._record.store import NULL, Earlier, Row, Store
+from callsheet._record.judging import Judgement, judge, stored_form
+from callsheet._record.resuming import Reason
+from callsheet._record.store import NULL, Earlier, Row, Store, Stored
 from callsheet.actors.actor import Actor
 from callsheet.actors.task import TaskActor
 from callsheet.statemachine.facts import StreamName
@@ -33,7 +35,18 @@ _ROW_BYTES = 500  # roughly, for counting rows that wait towards the backlog
 _PIECE_BYTES = MIB
 _DESCRIPTIONS_KEPT = 4096
 _STATE_NAMES = {state: state.value for state in State}
-_TABLES = ("descriptions", "tasks", "dependencies", "attempts", "failures", "output", "results")
+_TABLES = (
+    "descriptions",
+    "tasks",
+    "dependencies",
+    "attempts",
+    "failures",
+    "output",
+    "parts",
+    "results",
+    "adopted",
+    "changes",
+)
 
 
 _snapshot = attrgetter("job", "entry", "history", "slots", "began", "finished", "usage", "verdict", "origin")
@@ -70,6 +83,7 @@ class Consult(NamedTuple):
     task: int
     key: str
     fingerprint: Fingerprint
+    format_1: format1.Fingerprint | None
     classes: Sequence[type]
 
 
@@ -81,7 +95,7 @@ class Answer(NamedTuple):
     """To `Consult`: a reason to run, or else the value. `earlier` is what it was judged by."""
 
     task: int
-    reason: Reason | None
+    judgement: Judgement
     earlier: Earlier | None = None
     value: object = None
 
@@ -110,6 +124,7 @@ class Recorder(Actor):
         self._descriptions: dict[object, int] = {}
         self._last_description = 0
         self._last_subject: tuple[Subject | None, int] = None, 0
+        self._parts_written: set[str] = set()
         self._complaints: set[str] = set()
         self._closing = self._given_up = self._asleep = False
         self.thread = threading.Thread(target=self._serve, name="callsheet-recorder", daemon=True)
@@ -198,22 +213,38 @@ class Recorder(Actor):
             return [self._recall(question, found.get(question.key)) for question in questions]
         except Exception as error:
             self._complain(f"{error} Tasks that it has values for run again.")
-            return [Answer(question.task, Reason.UNREADABLE) for question in questions]
+            return [Answer(question.task, Judgement(Reason.UNREADABLE)) for question in questions]
 
     def _recall(self, question: Consult, earlier: Earlier | None) -> Answer:
         if earlier is None:
-            return Answer(question.task, Reason.NEW)
-        if reason := reason_to_run(earlier.state, earlier.fingerprint, question.fingerprint):
-            return Answer(question.task, reason, earlier)
+            return Answer(question.task, Judgement(Reason.NEW))
+        judgement = judge(earlier, question.fingerprint, question.format_1, self._store.table)
+        if judgement.changed:
+            self._rows["changes"].append((self._store.run, question.task, json.dumps(judgement.changed)))
+        if judgement.reason:
+            return Answer(question.task, judgement, earlier)
         position, size, checksum = earlier.place
         try:
             if zlib.crc32(data := self._store.value(earlier.run, position, size)) != checksum:
                 raise ValueError(f"{values_file(self._store.folder, earlier.run)} is damaged")
-            return Answer(question.task, None, earlier, stored.loads(data, question.classes))
+            value = stored.loads(data, question.classes)
         except BaseException as error:  # unpickling runs the user's code, which may even exit
             why = f"{type(error).__name__}: {error}"
             self._complain(f'The stored value of "{question.key}" cannot be loaded ({why}).', "unreadable")
-            return Answer(question.task, Reason.UNREADABLE, earlier)
+            return Answer(question.task, Judgement(Reason.UNREADABLE), earlier)
+        if judgement.by_format_1:  # from now on, an edit to a helper is noticed
+            self._rows["adopted"].append((earlier.run, earlier.task, *self._kept(question.fingerprint)))
+        return Answer(question.task, judgement, earlier, value)
+
+    def _kept(self, fingerprint: Fingerprint) -> Stored:
+        """Return a fingerprint's row, and see to it that its parts are written."""
+        for table in (fingerprint.code, fingerprint.variables, fingerprint.libraries):
+            if table.digest and table.digest not in self._parts_written:
+                if len(self._parts_written) >= _DESCRIPTIONS_KEPT:
+                    self._parts_written.clear()
+                self._parts_written.add(table.digest)
+                self._rows["parts"].append((table.digest, table.text))
+        return stored_form(fingerprint)
 
     def _flush(self, last: bool) -> None:
         changes = list(map(self._board.pop, list(self._board)))
@@ -267,7 +298,8 @@ class Recorder(Actor):
         )
         if position is not None:
             for task, fingerprint, data in values:
-                self._rows["results"].append((run, task, *fingerprint, position, len(data), zlib.crc32(data)))
+                row, place = self._kept(fingerprint), (position, len(data), zlib.crc32(data))
+                self._rows["results"].append((run, task, *row[:4], *place, *row[4:]))
                 position += len(data)
 
     def _keep_output(self, pieces: list[list[Wrote]]) -> None:
@@ -288,7 +320,7 @@ class Recorder(Actor):
         run, tasks, attempts = self._store.run, self._rows["tasks"], self._rows["attempts"]
         for job, entry, history, slots, began, finished, usage, verdict, origin in changes:
             task, attempt = job.id, job.attempt
-            subject, arguments, key, _, reason, reused_from = entry
+            subject, arguments, key, _, reason, reused_from = entry[:6]
             state = history[-2]
             over = state in TERMINAL
             started = history[3] if len(history) > (4 if over else 2) else NULL
@@ -313,7 +345,7 @@ class Recorder(Actor):
 
     def _describe(self, subject: Subject) -> int:
         if subject is not self._last_subject[0]:
-            code = subject.fingerprint and subject.fingerprint.code
+            code = subject.fingerprint and subject.fingerprint.code_digest
             shared = subject.function, code, subject.options._replace(name=None, key=None)
             if shared not in self._descriptions:
                 if len(self._descriptions) >= _DESCRIPTIONS_KEPT:

@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from callsheet._handle import Handle
-from callsheet._inputs import BriefMemo
-from callsheet._record import fingerprint, stored
+from callsheet._record import stored
 from callsheet._record.entries import Entry, Subject, abridge, command_line, qualified_name
-from callsheet._record.fingerprint import Fingerprint, digest, of_digests
 from callsheet._record.folder import storable
+from callsheet._record.judging import Judgement, identity_of
+from callsheet._record.keys import Keys
 from callsheet._record.recorder import Answer, Close, Consult, Depends, Recorder, Returned, Wrote
-from callsheet._record.resuming import Reason, summary
-from callsheet._record.store import Store
+from callsheet._record.resuming import Reason, listed, summary
+from callsheet._record.store import Earlier, Store
 from callsheet._spawner import Call, Spawner
 from callsheet.actors.messages import Recalled
 from callsheet.actors.task import Dependencies, TaskActor
@@ -36,8 +36,14 @@ class Recording:
         self._folder, self._resuming = store.folder, store.has_keys
         self._recorder = Recorder(store, self._engine.hosts, self._engine.settings, self._hand_over)
         self._tell = self._recorder.tell
+        self._fingerprints = Keys(spawner, store.has_format_1_values)
         self._keys: dict[str, int] = {}
-        self._digests: BriefMemo[str] = BriefMemo(self._engine)
+        """Of the tasks that are unfinished or DONE."""
+        self._spoilt: dict[str, Reason] = {}
+        """Keys whose task has run and not succeeded, and so may have undone what an earlier run left."""
+        self._changed: dict[str, None] = {}
+        self._libraries: dict[str, None] = {}
+        self._unchecked = 0
         self._last_subject = Subject(None, Options())
         self._output_sent = self._reused = 0
         self._reasons: Counter[str] = Counter()
@@ -62,16 +68,7 @@ class Recording:
             name, last = qualified_name(what), self._last_subject
             same = last.options is options and last.function == name
             subject = self._last_subject = last if same else Subject(name, options)
-        if not keyed:
-            return subject
-        try:
-            code, bound = ((), what._parts) if isinstance(what, Command) else fingerprint.take_apart(what)
-            version = storable(options.version or "") or (fingerprint.of_code(code) if code else "")
-            taken = Fingerprint(version, digest(bound), fingerprint.of_options(options))
-        except Exception as error:
-            self._cannot_hash(options.key or subject.function, error)
-            return subject
-        return subject._replace(fingerprint=taken)
+        return self._fingerprints.with_code(subject, what, options) if keyed else subject
 
     def enter(self, task: TaskActor, call: Call, inputs: list[Handle[Any]]) -> None:
         subject, key, args, kwargs = call
@@ -82,13 +79,9 @@ class Recording:
         stored_key, number = storable(key), task.job.id
         if (first := self._keys.setdefault(stored_key, number)) != number:
             raise ValueError(f"Duplicate key {key!r}: task {first} of this run has it. Give each its own.")
-        if taken := (task.verdict is None and subject.fingerprint) or None:
-            try:
-                taken = fingerprint.with_arguments(taken, args, kwargs, inputs)
-            except Exception as error:
-                self._cannot_hash(key, error)
-                taken = None
-        task.entry = Entry(subject, arguments, stored_key, taken)
+        task.entry = Entry(subject, arguments, stored_key)
+        if task.verdict is None:
+            task.entry = self._fingerprints.with_arguments(task.entry, call, inputs)
         if self._resuming or task.dependencies:
             task.dependencies = task.dependencies or Dependencies([])
             task.dependencies.consult = self._consult
@@ -101,6 +94,10 @@ class Recording:
             self._tell(Depends(task.job.id, [each.job.id for each in waits.upstream], waits.inputs))
         if entry.fingerprint and task.state is State.DONE and entry.reused_from is None:
             self._keep_value(task)
+        elif entry.key is not None and task.state in (State.FAILED, State.CANCELED):
+            self._keys.pop(entry.key, None)  # so that it can be spawned again, as in a notebook
+            if task.slots or task.earlier:
+                self._spoilt[entry.key] = Reason.FAILED if task.state is State.FAILED else Reason.CANCELED
         self._recorder.post(task)
 
     def _keep_value(self, task: TaskActor) -> None:
@@ -118,63 +115,57 @@ class Recording:
 
     def _consult(self, task: TaskActor) -> bool:
         """Finish the fingerprint of a task that could run now, and return whether the record is asked."""
+        if task.dependencies and task.dependencies.upstream:
+            task.entry = self._fingerprints.with_inputs(task.entry, task.dependencies)
         entry = task.entry
-        if (finished := self._with_inputs(task)) is not entry.fingerprint:
-            entry = task.entry = entry._replace(fingerprint=finished)
         if not self._resuming:
             return False
-        if entry.fingerprint is None:
-            self._note_reason(task, Reason.UNHASHABLE)
+        if reason := Reason.UNHASHABLE if entry.fingerprint is None else self._spoilt.get(entry.key):
+            self._note_reason(task, reason)
             return False
         classes = [each for each in task.handle._classes or () if isinstance(each, type)]
-        self._tell(Consult(task.job.id, entry.key, entry.fingerprint, classes))
+        self._tell(Consult(task.job.id, entry.key, entry.fingerprint, entry.format_1, classes))
         if not self._recorder.hurry.is_set():
             self._recorder.hurry.set()
         return True
-
-    def _with_inputs(self, task: TaskActor) -> Fingerprint | None:
-        taken: Fingerprint | None = task.entry.fingerprint
-        waits = task.dependencies
-        if taken is None or waits is None or not waits.upstream:
-            return taken
-        try:
-            digests = [self._digests.get((value,), partial(digest, value)) for value in waits.values]
-        except Exception as error:
-            self._cannot_hash(task.entry.key, error)
-            return None
-        # What is waited for with `after` passes its results in files, so it counts for how it made them.
-        entries = [each.entry for each in waits.upstream[waits.inputs :]]
-        digests += sorted(of_digests([e.key, *e.fingerprint]) for e in entries if e and e.fingerprint)
-        return taken._replace(inputs=of_digests(digests))
 
     def _hand_over(self, answers: list[Answer]) -> None:
         self._engine.call(partial(self._deliver, answers))
 
     def _deliver(self, answers: list[Answer]) -> None:
-        for number, reason, earlier, value in answers:
+        for number, judgement, earlier, value in answers:
             if (task := self._engine.table.live.get(number)) is None:
                 continue  # cancelled meanwhile
-            if reason is not None:
-                self._note_reason(task, reason)
+            if judgement.reason is not None:
+                self._note_reason(task, judgement.reason)
+                self._note_change(task, judgement, earlier)
             elif earlier is not None:
-                self._reused += 1
-                task.entry = task.entry._replace(reused_from=earlier.run)
-            if reason is Reason.CODE and earlier is not None and task.job.options.version is None:
-                # At once, since there may be hours of results to save.
-                self._warn(
-                    "code",
-                    f'The code of "{task.job.name}" has changed, so tasks that were done run again. '
-                    f"To keep their values, give them version={earlier.fingerprint[0]!r}.",
-                )
+                self._note_reuse(task, judgement, earlier)
             # Not by mailbox, where a `Cancel` could come between the entry and the task.
-            self._engine.table.receive(Recalled(number, reason is None, value))
+            self._engine.table.receive(Recalled(number, judgement.reason is None, value))
+
+    def _note_reuse(self, task: TaskActor, judgement: Judgement, earlier: Earlier) -> None:
+        self._reused += 1
+        self._unchecked += judgement.by_format_1
+        self._libraries.update(dict.fromkeys(judgement.libraries))
+        identity = earlier.stored and identity_of(task.entry.key, earlier.stored)
+        task.entry = task.entry._replace(reused_from=earlier.run, identity=identity)
+
+    def _note_change(self, task: TaskActor, judgement: Judgement, earlier: Earlier | None) -> None:
+        self._changed.update(dict.fromkeys(judgement.changed))
+        if judgement.reason is Reason.CODE and earlier is not None and task.job.options.version is None:
+            version = (earlier.stored or earlier.format_1 or ("",))[0]
+            where = f" in {listed(judgement.changed)}" if judgement.changed else ""
+            # At once, since there may be hours of results to save.
+            self._warn(
+                "code",
+                f'The code of "{task.job.name}" has changed{where}, so tasks that were done run again. '
+                f"To keep their values, give them version={version!r}.",
+            )
 
     def _note_reason(self, task: TaskActor, reason: Reason) -> None:
         task.entry = task.entry._replace(reason=reason.value)
         self._reasons[reason.value] += 1
-
-    def _cannot_hash(self, name: object, error: Exception) -> None:
-        self._warn("unhashable", f'"{name}" cannot be fingerprinted, so it will never be reused ({error!r}).')
 
     def _warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -187,8 +178,19 @@ class Recording:
             self._tell(Close())
             self._recorder.hurry.set()
             if self._reused or self._reasons:
-                logger.warning("Resumed from %s: %s.", self._folder, summary(self._reused, self._reasons))
+                logger.warning("Resumed from %s: %s.", self._folder, self._summary())
         return self._recorder.closed
+
+    def _summary(self) -> str:
+        told = [summary(self._reused, self._reasons, self._changed)]
+        if self._libraries:
+            told.append(f"Reused values were computed with {listed(self._libraries)}")
+        if self._unchecked:
+            told.append(
+                f"An earlier callsheet stored {self._unchecked:,} of the values, and did not record helpers "
+                "or globals. If you have edited those since, give the tasks a new version"
+            )
+        return ". ".join(told)
 
     def _close_now(self) -> None:
         patience = 0 if self._closing else self._engine.settings.record_timeout

@@ -1,10 +1,10 @@
 """Whether a task with a key runs again, and why."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
-from callsheet._record.fingerprint import Fingerprint
+_NAMES_SHOWN = 8
 
 
 class Reason(StrEnum):
@@ -15,6 +15,7 @@ class Reason(StrEnum):
     CANCELED = "canceled"
     INTERRUPTED = "interrupted"
     CODE = "code"
+    VARIABLES = "variables"
     ARGUMENTS = "arguments"
     OPTIONS = "options"
     INPUTS = "inputs"
@@ -29,6 +30,7 @@ _PHRASES: dict[str, str] = {
     Reason.CANCELED: "canceled before",
     Reason.INTERRUPTED: "interrupted before",
     Reason.CODE: "code or version changed",
+    Reason.VARIABLES: "a variable changed",
     Reason.ARGUMENTS: "arguments changed",
     Reason.OPTIONS: "options changed",
     Reason.INPUTS: "a dependency changed",
@@ -36,26 +38,21 @@ _PHRASES: dict[str, str] = {
     Reason.UNSTORED: "value was not stored",
     Reason.UNREADABLE: "stored value could not be loaded",
 }
-_BY_STATE = {"FAILED": Reason.FAILED, "CANCELED": Reason.CANCELED}
-
-
-def reason_to_run(state: str, before: tuple[str | None, ...], now: Fingerprint) -> Reason | None:
-    """Judge by how the key last ended, and with what fingerprint. None means that its value is good."""
-    if state != "DONE":
-        return _BY_STATE.get(state, Reason.INTERRUPTED)
-    if None in before:
-        return Reason.UNSTORED
-    changed = (part for part, old, new in zip(Fingerprint._fields, before, now, strict=True) if old != new)
-    return next(map(Reason, changed), None)
 
 
 def phrase(reason: str) -> str:
     return _PHRASES.get(reason, reason)
 
 
-def summary(reused: int, reasons: Mapping[str, int]) -> str:
+def listed(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = len(distinct) - _NAMES_SHOWN
+    return ", ".join(distinct[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+
+
+def summary(reused: int, reasons: Mapping[str, int], changed: Iterable[str] = ()) -> str:
     told = f"reused {reused:,} task{'s' * (reused != 1)}"
     if reasons:
         why = ", ".join(f"{phrase(reason)}: {count:,}" for reason, count in Counter(reasons).most_common())
         told += f"; {sum(reasons.values()):,} had to run ({why})"
-    return told
+    return f"{told}. What changed: {names}" if (names := listed(changed)) else told

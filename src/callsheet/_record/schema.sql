@@ -1,4 +1,4 @@
--- Format 1. Later versions may add tables and columns; any other change raises `user_version`.
+-- The tables of format 1. format-2.sql adds to them, and `user_version` says which format a record has.
 -- Times are seconds since 1970, and NULL for what has not happened.
 
 CREATE TABLE runs (

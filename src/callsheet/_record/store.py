@@ -31,24 +31,49 @@ NULL = math.nan
 _STATEMENT_ROWS = (1, 4, 16, 64, 128, 256, 384, 512, 768, 1024)
 """Few sizes, so that their statements stay compiled. The last row is repeated to fill one."""
 
-_EARLIER = """
+_STORED = ", ".join(
+    f"{{0}}.{column}"
+    for column in ("code", "arguments", "options", "inputs", "code_table", "variables", "libraries")
+)
+_EARLIER = f"""
 SELECT json_group_array(json_array(
-    key, tasks.run, state, started IS NOT NULL,
-    code, results.arguments, options, inputs, position, size, crc32))
+    key, started IS NOT NULL, tasks.run, tasks.id, state, position, size, crc32,
+    {_STORED.format("results")}, {_STORED.format("adopted")}))
 FROM tasks LEFT JOIN results ON (results.run, results.task) = (tasks.run, tasks.id)
+    LEFT JOIN adopted ON (adopted.run, adopted.task) = (tasks.run, tasks.id)
 WHERE key IN (SELECT value FROM json_each(?)) AND tasks.run < ? AND reused_from IS NULL
 """
+_FORMAT_1_VALUES = """
+SELECT 1 FROM results LEFT JOIN adopted USING (run, task)
+WHERE results.variables IS NULL AND adopted.task IS NULL LIMIT 1
+"""
+_MIGRATIONS = {1: "schema.sql", 2: "format-2.sql"}
+_TABLES_KEPT = 256
+
+
+class Stored(NamedTuple):
+    """A fingerprint as a record has it."""
+
+    code: str
+    arguments: str
+    options: str
+    inputs: str
+    code_table: str
+    variables: str
+    libraries: str
 
 
 class Earlier(NamedTuple):
-    """What became of a key in an earlier run. Without a stored value the last two are full of None."""
+    """What became of a key in an earlier run."""
 
     run: int
+    task: int
     state: str
-    started: bool
-    fingerprint: tuple[Any, ...]
     place: tuple[Any, ...]
     """The value's position, size and checksum."""
+    stored: Stored | None
+    format_1: tuple[str, ...] | None
+    """Its fingerprint, if that format wrote it. With neither, there is no stored value."""
 
 
 class Store:
@@ -58,6 +83,7 @@ class Store:
         self.folder = folder
         self._appending: dict[Path, FileIO] = {}
         self._reading: dict[int, BufferedReader] = {}
+        self._tables: dict[str, dict[str, str]] = {}
         with explained(folder, "opened"), ExitStack() as stack:
             if folder.exists() and not folder.is_dir():
                 raise RecordError(f"{folder} is a file, and a record needs a folder.")
@@ -74,6 +100,7 @@ class Store:
             self.has_keys = bool(
                 database.execute("SELECT 1 FROM tasks WHERE key NOT NULL LIMIT 1").fetchall()
             )
+            self.has_format_1_values = self.has_keys and bool(database.execute(_FORMAT_1_VALUES).fetchall())
             self.output_ids = count(
                 database.execute("SELECT ifnull(max(id), 0) + 1 FROM output").fetchall()[0][0]
             )
@@ -114,8 +141,21 @@ class Store:
         """Return the last time that each key ran, or else the last time that it was spawned."""
         with explained(self.folder, "read"):
             [(text,)] = self._database.execute(_EARLIER, (json.dumps(keys, ensure_ascii=False), self.run))
-        rows = sorted(json.loads(text), key=lambda row: (row[3], row[1]))
-        return {row[0]: Earlier(row[1], row[2], row[3], tuple(row[4:8]), tuple(row[8:])) for row in rows}
+        return {row[0]: _earlier(row) for row in sorted(json.loads(text), key=lambda row: row[1:4])}
+
+    def table(self, digest: str) -> dict[str, str]:
+        """Return a part of a fingerprint, by name."""
+        if digest not in self._tables:
+            if len(self._tables) >= _TABLES_KEPT:
+                self._tables.clear()
+            with explained(self.folder, "read"):
+                rows = self._database.execute(
+                    "SELECT entries FROM parts WHERE digest = ?", (digest,)
+                ).fetchall()
+            if digest and not rows:
+                raise files.damaged(self.folder, "part of a fingerprint is missing")
+            self._tables[digest] = json.loads(rows[0][0]) if rows else {}
+        return self._tables[digest]
 
     def value(self, run: int, position: int, size: int) -> bytes:
         if run not in self._reading:
@@ -137,14 +177,20 @@ class Store:
                 self._database.execute(_insertion(table, width, size), list(map(_safe, cells)))
 
     def _prepare(self) -> None:
-        if files.is_blank(self.folder, self._database):
-            schema = resources.files(__package__).joinpath("schema.sql").read_text("utf-8")
-            self._database.executescript(
-                f"BEGIN IMMEDIATE; {schema}; PRAGMA application_id = {files.APPLICATION_ID}; "
+        database = self._database
+        is_blank = files.is_blank(self.folder, database)
+        if not is_blank and (finding := database.execute("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
+            raise files.damaged(self.folder, finding)
+        [(version,)] = database.execute("PRAGMA user_version").fetchall()
+        if version < files.FORMAT:
+            names = [name for number, name in _MIGRATIONS.items() if number > version]
+            steps = "\n".join(
+                resources.files(__package__).joinpath(name).read_text("utf-8") for name in names
+            )
+            database.executescript(
+                f"BEGIN IMMEDIATE; {steps}; PRAGMA application_id = {files.APPLICATION_ID}; "
                 f"PRAGMA user_version = {files.FORMAT}; COMMIT"
             )
-        elif (finding := self._database.execute("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
-            raise files.damaged(self.folder, finding)
 
     def _begin_run(self) -> int:
         now, version = time.time(), metadata.version("callsheet")
@@ -164,6 +210,20 @@ class Store:
                 if ended is None:
                     return f"another runtime, in process {pid} on {host}"
         return "another runtime"
+
+
+def _earlier(row: list[Any]) -> Earlier:
+    own, adopted = Stored(*row[8:15]), Stored(*row[15:])
+    is_format_1 = own.code is not None and own.variables is None
+    stored = adopted if is_format_1 else own
+    return Earlier(
+        row[2],
+        row[3],
+        row[4],
+        tuple(row[5:8]),
+        stored if stored.code is not None else None,
+        own[:4] if is_format_1 else None,
+    )
 
 
 @cache

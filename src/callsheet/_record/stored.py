@@ -9,8 +9,9 @@ from typing import Any
 
 import cloudpickle
 
+from callsheet._pickling.classes import travels_by_value
+from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends.values import is_plain
-from callsheet.statemachine.pickling import PROTOCOL, travels_by_value
 
 
 def local_class(module: str, name: str, pickled: bytes) -> Any:

@@ -1,4 +1,4 @@
-"""joblib's hasher, taught what else differs between two processes, or differs without its noticing."""
+"""How format 1 hashed values: with joblib's hasher, and some additions. This must never change either."""
 
 import sys
 from collections import OrderedDict
@@ -11,7 +11,7 @@ import cloudpickle
 from joblib.hashing import Hasher, NumpyHasher  # type: ignore[import-untyped]
 
 from callsheet._handle import Handle
-from callsheet._record.fingerprint import digest, take_apart
+from callsheet._record.fingerprint.format1 import digest, take_apart
 
 
 class _Canonical(Hasher):  # type: ignore[misc]

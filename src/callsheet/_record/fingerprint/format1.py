@@ -1,14 +1,15 @@
-"""Digests of code and values that are the same in every process."""
+"""The fingerprint of format 1, which knew no helpers, globals or order of keys.
 
-import hashlib
+Its rows can be judged in no other way, so what this computes must never change.
+"""
+
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from callsheet.backends.values import is_plain
-from callsheet.statemachine.options import Options
+from callsheet._record.fingerprint.digests import of_digests, of_text, repr_says_all
 
 _CODE_DIGITS = 12  # short enough to type, since it can be given as a `version`
 _inside_a_decorator = ContextVar("_inside_a_decorator", default=False)
@@ -23,31 +24,14 @@ class Fingerprint(NamedTuple):
     inputs: str = ""
 
 
-def _of_text(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-
-
-def _repr_says_all(value: object, depth: int = 4) -> bool:
-    for each in value if type(value) is tuple else (value,):
-        if type(each) is tuple:
-            if depth <= 1 or (each and not _repr_says_all(each, depth - 1)):
-                return False
-        elif not is_plain(each) or (type(each) is int and each.bit_length() > 1024):
-            return False
-    return True
-
-
 def digest(value: object, positions: Mapping[Any, int] | None = None) -> str:
     """`positions` numbers the handles in the value, which stand for values that come later."""
-    if _repr_says_all(value):
-        return _of_text(repr(value))
-    from callsheet._record.hashing import stable_hash  # slow to load, and a sweep over numbers never needs it
+    if repr_says_all(value):
+        return of_text(repr(value))
+    # Slow to load, and a sweep over numbers never needs it.
+    from callsheet._record.fingerprint.format1_hashing import stable_hash
 
     return stable_hash(value, positions or {})
-
-
-def of_digests(digests: Sequence[str]) -> str:
-    return _of_text(" ".join(digests)) if digests else ""
 
 
 def with_arguments(
@@ -59,18 +43,6 @@ def with_arguments(
     return Fingerprint(code, of_digests([bound, given]), options, inputs)
 
 
-def of_options(options: Options) -> str:
-    """Digest the options that shape a result. Those on where and for how long it runs do not."""
-
-    def surroundings(given: Any) -> object:
-        return sorted((given.env or {}).items()), given.cwd
-
-    ranks: object = options.ranks
-    if isinstance(options.ranks, tuple):
-        ranks = [(group.count, surroundings(group)) for group in options.ranks]
-    return _of_text(repr((ranks, surroundings(options), options.mpi)))
-
-
 def of_code(code: tuple[object, ...]) -> str:
     return digest(code)[:_CODE_DIGITS]
 
@@ -80,7 +52,7 @@ def _of_bytecode(code: CodeType) -> str:
     """Leave out the file and the lines, so that moving a function or commenting on it changes nothing."""
     shape = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    return _of_text(repr((code.co_code, code.co_exceptiontable, shape, names, _constant(code.co_consts))))
+    return of_text(repr((code.co_code, code.co_exceptiontable, shape, names, _constant(code.co_consts))))
 
 
 def _constant(value: object) -> str:
@@ -113,7 +85,7 @@ def take_apart(fn: object) -> tuple[tuple[object, ...], tuple[object, ...]]:
             for name, value in _closure(each):
                 if isinstance(value, FunctionType | partial) or (wrapped is not None and value is wrapped):
                     found.append(value)
-                elif wrapped is None or _repr_says_all(value):
+                elif wrapped is None or repr_says_all(value):
                     data.append((name, value))
                 else:
                     data.append((name, _of_decorators_state(value)))

@@ -1,0 +1,38 @@
+"""The small digests that the fingerprints of every format share, and that therefore must not change."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from callsheet.backends.values import is_plain
+from callsheet.statemachine.options import Options
+
+
+def of_text(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+
+
+def of_digests(digests: Sequence[str]) -> str:
+    return of_text(" ".join(digests)) if digests else ""
+
+
+def of_options(options: Options) -> str:
+    """Digest the options that shape a result. Those on where and for how long it runs do not."""
+
+    def surroundings(given: Any) -> object:
+        return sorted((given.env or {}).items()), given.cwd
+
+    ranks: object = options.ranks
+    if isinstance(options.ranks, tuple):
+        ranks = [(group.count, surroundings(group)) for group in options.ranks]
+    return of_text(repr((ranks, surroundings(options), options.mpi)))
+
+
+def repr_says_all(value: object, depth: int = 4) -> bool:
+    for each in value if type(value) is tuple else (value,):
+        if type(each) is tuple:
+            if depth <= 1 or (each and not repr_says_all(each, depth - 1)):
+                return False
+        elif not is_plain(each) or (type(each) is int and each.bit_length() > 1024):
+            return False
+    return True

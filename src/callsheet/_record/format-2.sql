@@ -1,0 +1,35 @@
+-- What format 2 adds to format 1. A new record is made by schema.sql and then this.
+
+-- What a task's code, variables or libraries were, by name. Many tasks share one row.
+CREATE TABLE parts (
+    digest  TEXT PRIMARY KEY,
+    entries TEXT NOT NULL         -- JSON: {name: digest}, or for libraries {name: version}
+) WITHOUT ROWID;
+
+-- These three refer to `parts`, and are empty for a part without entries. They are NULL in rows that format 1
+-- wrote, whose other digests were taken in another way and knew no helpers.
+ALTER TABLE results ADD COLUMN code_table TEXT;
+ALTER TABLE results ADD COLUMN variables TEXT;
+ALTER TABLE results ADD COLUMN libraries TEXT;
+
+-- For such a row, the fingerprint of the first task that reused it, by which later ones are judged.
+CREATE TABLE adopted (
+    run        INTEGER NOT NULL,
+    task       INTEGER NOT NULL,
+    code       TEXT NOT NULL,
+    arguments  TEXT NOT NULL,
+    options    TEXT NOT NULL,
+    inputs     TEXT NOT NULL,
+    code_table TEXT NOT NULL,
+    variables  TEXT NOT NULL,
+    libraries  TEXT NOT NULL,
+    PRIMARY KEY (run, task)
+) WITHOUT ROWID;
+
+-- For a task that had to run because its code or a variable had changed: which.
+CREATE TABLE changes (
+    run   INTEGER NOT NULL,
+    task  INTEGER NOT NULL,
+    names TEXT NOT NULL,          -- JSON list
+    PRIMARY KEY (run, task)
+) WITHOUT ROWID;

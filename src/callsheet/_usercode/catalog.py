@@ -1,0 +1,293 @@
+"""The source of each of the user's modules, as the application has it.
+
+Workers import from these texts and not from the disk, so saving a file changes nothing until the application
+reloads it. Texts are only ever added to an edition. When one has to be replaced a new edition begins, and
+its tasks get new workers, since reloading a module in place is never quite right.
+
+Python does not keep the text that it imported. A file is therefore read when callsheet first comes across
+it, and if it was edited before that, the module's own contents are sent along to put it right.
+"""
+
+import ast
+import io
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from callsheet._pickling.bytecode import nested_code
+from callsheet._pickling.picklers import attributes_of
+from callsheet._usercode.caches import cache_names
+from callsheet._usercode.origins import is_users, is_users_file
+from callsheet._usercode.syntax import Syntax, compile_quietly, definitions_in, parse
+from callsheet.statemachine.work import ModuleText
+
+_CLOCK_SLACK = 60.0  # between this host and a file server
+_edition_numbers = itertools.count(1)
+
+
+class Source:
+    """One module's text, and what can be learnt from it."""
+
+    def __init__(self, name: str, path: str | None, spec: ModuleSpec | None, text: bytes | None) -> None:
+        self.name, self.path, self.text = name, path, text
+        self.spec = spec
+        """That of the loaded module, which reloading replaces. None if the application has not loaded it."""
+        self.stamp = stamp_of(path)
+        self.is_package = path is None or os.path.basename(path).startswith("__init__.")
+        self.package = name if self.is_package else name.rpartition(".")[0]
+        self.contents: bytes | None = None
+        """Pickled, if the text is not the one that the application imported."""
+        self.live_code: frozenset[CodeType] = frozenset()
+        """That of the functions among `contents`."""
+        self.needs_text = True
+        self.small: dict[tuple[str, ...], int] = {}
+        """The ids of the variables' values that were once small enough to compare."""
+        self._first_ids: dict[tuple[str, ...], int | None] = {}
+
+    @cached_property
+    def syntax(self) -> Syntax:
+        try:
+            return Syntax(self.text or b"", self.name, self.package)
+        except (SyntaxError, ValueError):
+            return Syntax(b"", self.name, self.package)  # importing it fails, or its contents are sent
+
+    @cached_property
+    def caches(self) -> dict[str, bool]:
+        return cache_names(self.syntax.tree)
+
+    @cached_property
+    def compiled(self) -> frozenset[CodeType] | None:
+        try:
+            return None if self.text is None else frozenset(nested_code(compile_quietly(self.text)))
+        except (SyntaxError, ValueError):
+            return None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is compiled from its text, and not, say, rewritten as pytest does."""
+        loader = SourceFileLoader if self.spec is None else type(self.spec.loader)
+        return loader is SourceFileLoader and self.path is not None and self.path.endswith(".py")
+
+    def defines(self, fn: FunctionType) -> bool:
+        """Whether a worker that imports the module gets this code."""
+        return not self.is_plain or fn.__code__ in self.live_code or fn.__code__ in (self.compiled or ())
+
+    def was_rebound(self, path: tuple[str, ...], value: object) -> bool:
+        """Whether a variable has been given another value since it was first asked about."""
+        if self._first_ids.setdefault(path, id(value)) != id(value):
+            self._first_ids[path] = None  # for good, since an id may be used again
+        return self._first_ids[path] is None
+
+    def has_grown(self, path: tuple[str, ...], value: object) -> bool:
+        return self.small.get(path) == id(value)
+
+    def was_edited_after_import(self) -> bool:
+        if not self.is_plain or self.spec is None or (self.stamp and self.stamp[0] < _earliest_import()):
+            return False
+        if self.compiled is None:
+            return True
+        members = vars(sys.modules[self.name])
+        classes = [each for each in definitions_in(self.syntax.tree.body) if isinstance(each, ast.ClassDef)]
+        return not all(map(self.defines, self.functions())) or any(
+            _has_other_bases(each, members) for each in classes
+        )
+
+    def functions(self) -> Iterator[FunctionType]:
+        """Yield the loaded module's own functions and methods."""
+        members = vars(sys.modules[self.name])
+        found: list[Any] = list(members.values())
+        seen: set[int] = set()
+        for each in found:  # grows as classes and wrappers are opened
+            if id(each) in seen:
+                continue
+            seen.add(id(each))
+            kind = type(each)
+            if issubclass(kind, type):
+                found += vars(each).values() if each.__module__ == self.name else ()
+            elif (
+                kind is FunctionType
+                and each.__globals__ is members
+                and each.__code__.co_filename == self.path
+            ):
+                yield each
+            elif kind is property:
+                found.append(each.fget)
+            elif kind in (staticmethod, classmethod):
+                found.append(each.__func__)
+            if callable(each) and not issubclass(kind, type):
+                found.append(attributes_of(each).get("__wrapped__"))
+
+    def for_workers(self) -> ModuleText:
+        assert self.path is not None
+        text = self.text if self.needs_text else None
+        return ModuleText(self.name, self.path, text, self.contents, self.spec is not None)
+
+
+class Edition:
+    def __init__(self, texts: list[ModuleText]) -> None:
+        self.number = next(_edition_numbers)
+        self.texts = texts
+
+
+class Catalog:
+    """One for the process, as `sys.modules` is. Whoever uses it holds `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.edition = Edition([])
+        self._sources: dict[str, Source] = {}
+        self._unpublished: list[Source] = []
+        self._others: dict[str, object] = {}
+        self._script: tuple[object, Source] | None = None
+
+    def refresh(self) -> list[Source]:
+        """Catch up with imports, reloads and edits. Return the new sources, for `publish` to be given."""
+        outdated = [name for name, source in self._sources.items() if not self._is_current(source)]
+        for name in outdated:
+            del self._sources[name]
+        if outdated:
+            self.edition = Edition([])
+            for source in self._sources.values():
+                if source not in self._unpublished:
+                    self.publish(source)
+        for name, module in list(sys.modules.items()):
+            if self._others.get(name) is not module and self.source(name) is None:
+                self._others[name] = module
+        new, self._unpublished = self._unpublished, []
+        return [source for source in new if self._sources.get(source.name) is source]
+
+    def publish(self, source: Source) -> None:
+        if source.is_plain:
+            self.edition.texts.append(source.for_workers())
+
+    def source(self, name: str) -> Source | None:
+        """Return a module of the user's, loaded or not. Nothing is imported to find it."""
+        if name in self._sources:
+            return self._sources[name]
+        if name in sys.modules:
+            if not is_users(name):
+                return None
+            path, spec = attributes_of(sys.modules[name]).get("__file__"), _spec_of(sys.modules[name])
+            source = self._sources[name] = Source(name, path, spec or ModuleSpec(name, None), _read(path))
+            self._unpublished.append(source)
+            return source
+        spec = _locate(name)
+        if spec is None:
+            return None
+        path = spec.origin if spec.has_location else None
+        folders = spec.submodule_search_locations or ()
+        if not any(
+            is_users_file(name, each) for each in ([path] if path else [f"{f}/__init__.py" for f in folders])
+        ):
+            return None
+        source = self._sources[name] = Source(name, path, None, _read(path))
+        self.publish(source)
+        return source
+
+    def has_all(self, sources: Mapping[str, Source]) -> bool:
+        return all(self._sources.get(name) is source for name, source in sources.items())
+
+    def loaded(self) -> list[Source]:
+        return [source for source in self._sources.values() if source.spec is not None]
+
+    def script(self) -> Source:
+        """Return the script, the text after `python -c`, or a notebook's cells so far."""
+        members = vars(sys.modules["__main__"])
+        cells = members.get("_ih", ())
+        if self._script is None or self._script[0] != len(cells):
+            text = _read(members.get("__file__")) or b""
+            if cells:
+                text = "\n".join(filter(_is_python, cells)).encode(errors="replace")
+            elif sys.argv[:1] == ["-c"] and len(sys.orig_argv) >= len(sys.argv):
+                text = os.fsencode(sys.orig_argv[-len(sys.argv)])
+            self._script = len(cells), Source("__main__", "", None, text)
+            self._script[1].package = members.get("__package__") or ""
+        return self._script[1]
+
+    def _is_current(self, source: Source) -> bool:
+        module = sys.modules.get(source.name)
+        if source.spec is not None:
+            return module is not None and (_spec_of(module) or source.spec) is source.spec
+        spec = _locate(source.name) if module is None else _spec_of(module)
+        if (
+            spec is None
+            or (source.path or spec.origin) != spec.origin
+            or stamp_of(source.path) != source.stamp
+        ):
+            return False
+        if module is not None:
+            source.spec = spec  # loaded since, from the text that the workers have
+        return True
+
+
+catalog = Catalog()
+os.register_at_fork(after_in_child=lambda: setattr(catalog, "lock", threading.RLock()))
+
+
+def stamp_of(path: str | None) -> tuple[float, int, int] | None:
+    """Return what changes whenever a file does, even if its time of modification is set back."""
+    try:
+        status = os.stat(path or "")
+    except OSError:
+        return None
+    return status.st_ctime, status.st_size, status.st_ino
+
+
+def _spec_of(module: ModuleType) -> ModuleSpec | None:
+    return attributes_of(module).get("__spec__")
+
+
+def _read(path: str | None) -> bytes | None:
+    if path is None or not path.endswith(".py"):
+        return None
+    try:
+        with io.open_code(os.path.abspath(path)) as file:
+            return file.read()
+    except OSError:
+        return None  # removed since, which is an edit like any other
+
+
+def _locate(name: str) -> ModuleSpec | None:
+    """Like `importlib.util.find_spec`, which would import the packages above it."""
+    parent, _, _ = name.rpartition(".")
+    if not parent:
+        specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        return next(filter(None, specs), None)
+    if parent in sys.modules:
+        folders = attributes_of(sys.modules[parent]).get("__path__")
+    else:
+        above = _locate(parent)
+        folders = above and above.submodule_search_locations
+    # Under its last name alone, since a namespace package would look its parent up in `sys.modules`.
+    return PathFinder.find_spec(name.rpartition(".")[2], list(folders)) if folders else None
+
+
+def _is_python(cell: str) -> bool:
+    try:
+        parse(cell)
+    except (SyntaxError, ValueError):
+        return False
+    return True
+
+
+def _has_other_bases(definition: ast.ClassDef, members: dict[str, Any]) -> bool:
+    cls = members.get(definition.name)
+    if not isinstance(cls, type) or not all(isinstance(base, ast.Name) for base in definition.bases):
+        return False
+    named = [members.get(base.id) for base in definition.bases if isinstance(base, ast.Name)]
+    own = [base for base in cls.__bases__ if base.__module__ == cls.__module__]
+    return own != [base for base in named if isinstance(base, type) and base.__module__ == cls.__module__]
+
+
+def _earliest_import() -> float:
+    """Return a time before which no file can have been imported by this process."""
+    with open("/proc/self/stat", "rb") as status, open("/proc/uptime") as uptime:
+        started = int(status.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        return time.time() - (float(uptime.read().split()[0]) - started) - _CLOCK_SLACK

@@ -1,0 +1,314 @@
+"""Every definition and variable of the user's modules that a task can get to.
+
+The walk starts from the names that a task's pickle uses, follows what the application has loaded, and stops
+at libraries. It errs on the side of reaching too much: a class counts whole, since a library may call any of
+its methods, and so does a module that is used as a value. One walk serves both for what travels and for the
+fingerprint, and is repeated only when its guard no longer holds.
+"""
+
+import abc
+import os
+import pickle
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from callsheet._pickling.bytecode import Chain, Uses, uses_of
+from callsheet._pickling.guards import Guard, guard_of
+from callsheet._pickling.picklers import PROTOCOL, attributes_of, is_dispatcher
+from callsheet._pickling.places import CELL, REGISTRY, Absent, Place, member
+from callsheet._usercode import provenance, statements
+from callsheet._usercode.catalog import Source, catalog, stamp_of
+from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
+from callsheet._usercode.discovery import ANY_MODULE, roots_of
+from callsheet._usercode.edited import keep_contents
+from callsheet._usercode.origins import home_of, is_users
+from callsheet._usercode.variables import Standing, Variable, examine, is_cache, pickle_variables
+from callsheet.statemachine.settings import Settings
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
+
+
+class Reach:
+    def __init__(self, roots: Iterable[Chain], settings: Settings) -> None:
+        self.guard = Guard()
+        self.variables: dict[Place, Variable] = {}
+        self.globals: dict[Place, None] = {}
+        """Every global of a loaded module that was reached, definitions included."""
+        self.unloaded: list[Chain] = []
+        """The names that lead into modules which the application has not imported."""
+        self.sources: dict[str, Source] = {}
+        self.edited_code: dict[Place, CodeType] = {}
+        """The functions of modules whose text is no longer the one that was imported."""
+        self.libraries: set[str] = set()
+        self.imports_by_name = False
+        self.uses: list[Uses] = []
+        self.caches: set[Place] = set()
+        """The globals that may keep results in a worker."""
+        self.leads_to: defaultdict[Place, set[Place]] = defaultdict(set)
+        """Between globals."""
+        self._settings = settings
+        self._work: list[tuple[Place, Chain]] = [((), root) for root in roots]
+        with catalog.lock:
+            if self._work:
+                self._catch_up()
+                self._walk()
+            self.edition = self.guard.same(getattr, catalog, "edition")
+
+    def _catch_up(self) -> None:
+        for source in catalog.refresh():
+            try:
+                if source.was_edited_after_import():
+                    keep_contents(source, self._settings.module_state_bytes)
+            finally:
+                catalog.publish(source)
+
+    def _walk(self) -> None:
+        followed: dict[Chain, list[Place]] = {}
+        while self._work:
+            while self._work:
+                origin, chain = self._work.pop()
+                if chain not in followed:
+                    followed[chain] = self._follow(chain) if chain else []
+                self.leads_to[origin].update(followed[chain])
+            self._reconsider()
+
+    def _go_on(self, place: Place, chains: Iterable[Chain]) -> None:
+        self._work += [(place[:2], chain) for chain in chains]
+
+    def _follow(self, chain: Chain) -> list[Place]:
+        """Return the globals that a full name leads to at once."""
+        if chain == ANY_MODULE:
+            self.imports_by_name = True
+            self.guard.equal(sys.modules.__len__)
+            return [place for each in catalog.loaded() for place in self._follow(tuple(each.name.split(".")))]
+        name, rest = chain[0], chain[1:]
+        reached: list[Place] = []
+        while True:
+            if (source := catalog.source(name)) is None:
+                self.libraries.add(name)
+                return reached
+            if source.spec is None:
+                return [*reached, self._follow_unloaded((*name.split("."), *rest))]
+            members = self._members(source)
+            if not rest:
+                self.guard.equal(len, members)
+                return reached + [
+                    self._global(source, each) for each in list(members) if not _is_dunder(each)
+                ]
+            step, inner = rest[0], f"{name}.{rest[0]}"
+            value = members.get(step, Absent)
+            is_submodule = source.is_package and (value is Absent or value is sys.modules.get(inner))
+            if not (is_submodule and catalog.source(inner)):
+                if _is_dunder(step) and step not in ("__version__", "__getattr__"):
+                    return reached
+                reached.append(self._global(source, step))
+                if isinstance(value, ModuleType):
+                    self._go_on(reached[-1], [(*value.__name__.split("."), *rest[1:])])
+                elif value is Absent and "__getattr__" in members:
+                    reached.append(self._global(source, "__getattr__"))
+                # A package may have put something of a module in the place of that module.
+                if len(rest) < 2 or rest[1] not in attributes_of(sys.modules.get(inner)):
+                    return reached
+            name, rest = inner, rest[1:]
+
+    def _members(self, source: Source) -> dict[str, Any]:
+        members = attributes_of(sys.modules[source.name])
+        if source.name not in self.sources:
+            self.sources[source.name] = source
+            self.guard.item(sys.modules, source.name)
+            self.guard.item(members, "__spec__")  # which reloading replaces
+        return members
+
+    def _follow_unloaded(self, chain: Chain) -> Place:
+        found = statements.follow([chain], lambda source: source.spec is None)
+        for source in found.sources.values():
+            if source.name not in self.sources:
+                self.sources[source.name] = source
+                self.guard.item(sys.modules, source.name)
+                self.guard.equal(stamp_of, source.path)  # a plain call would import what is there now
+        self.unloaded.append(chain)
+        self.uses += found.uses
+        # A worker imports it once, and what it computes then may depend on what the application has set.
+        place = (provenance.split(chain)[0].name, "__name__")  # type: ignore[index]
+        self.caches.add(place)
+        self._go_on(place, found.beyond)
+        return place
+
+    def _global(self, source: Source, name: str) -> Place:
+        place = (source.name, name)
+        if place not in self.globals:
+            self.globals[place] = None
+            # The source shows what libraries keep out of sight, such as a dataclass's factories.
+            for statement in source.syntax.statements.get(name, ()):
+                self._go_on(place, statements.chains_in(source, statement))
+            self._attribute(source, place, sys.modules[source.name])
+        return place
+
+    def _attribute(self, source: Source, place: Place, owner: Any) -> None:
+        """Look at a member of a module or a class."""
+        value = member(owner, place[-1])
+        if self._is_cache(source, place, value):
+            return
+        self.guard.item(vars(owner), place[-1])
+        if isinstance(value, type):
+            if (value.__module__, value.__qualname__) == (source.name, ".".join(place[1:])):
+                self._class(source, place, value)
+                return
+        elif layers := layers_of(source, place, value):
+            self._layer(source, place, value, layers)
+            return
+        self._variable(source, place, value)
+
+    def _class(self, source: Source, place: Place, cls: type) -> None:
+        related = (*cls.__bases__, type(cls))
+        self._go_on(place, [_full_name(each) for each in related if each.__module__ != "__main__"])
+        self.guard.equal(len, vars(cls))
+        if source.text and b"__subclasses__" in source.text:
+            subclasses = self.guard.equal(type.__subclasses__, cls)
+            self._go_on(place, [_full_name(each) for each in subclasses if each.__module__ != "__main__"])
+        for name, value in list(vars(cls).items()):
+            if _is_made_by_a_library(source, (*place, name), cls, value):
+                if name == "__init__" and isinstance(value, FunctionType):  # a dataclass's defaults are here
+                    self._part(source, (*place, name, "__defaults__"), value)
+            else:
+                self._attribute(source, (*place, name), cls)
+        if any(source.caches.values()):  # its instances may have tables of their own
+            self.caches.add(place[:2])
+
+    def _layer(self, source: Source, place: Place, layer: Any, layers: set[int]) -> None:
+        """Look at a function that the source defines, or at one of the wrappers around it."""
+        layers = layers - {id(layer)}
+        steps = steps_into(layer)
+        if isinstance(layer, FunctionType):
+            maker = home_of(layer) or ""
+            if is_users(maker):
+                self.uses.append(uses_of(code := self.guard.same(getattr, layer, "__code__")))
+                self._go_on(place, roots_of(layer, maker))
+                self.guard.equal(len, vars(layer))
+                steps += ["__defaults__", "__kwdefaults__"]
+                if (its_source := catalog.source(maker)) and its_source.contents is not None:
+                    self.edited_code[place] = code
+            elif "cache" in maker or "memo" in maker:
+                self.caches.add(place[:2])
+        else:
+            maker = type(layer).__module__
+            self._go_on(place, [_full_name(type(layer))])
+            if not is_users(maker) and type(layer) not in DESCRIPTORS:
+                self.caches.add(place[:2])  # such as `functools.cache`, or a compiler that freezes globals
+        for step in steps:
+            if id(inner := member(layer, step)) in layers:
+                self._layer(source, (*place, step), inner, layers)
+                layers = layers - {id(inner)}
+            elif is_users(maker) and not _is_in_place(inner, layer):
+                self._part(catalog.source(maker) or source, (*place, step), layer, source)
+        if is_dispatcher(layer):
+            self.guard.equal(len, layer.registry)
+            self._variable(source, (*place, REGISTRY), dict(layer.registry))
+
+    def _part(self, maker: Source, place: Place, owner: Any, source: Source | None = None) -> None:
+        """Look at a default, a closure's variable or an attribute of a function that `maker`'s code made."""
+        step = place[-1]
+        value = member(owner, step)
+        if self._is_cache(maker, place, value):
+            return
+        self.guard.same(*((member, owner, step) if step.startswith(CELL) else (getattr, owner, step, Absent)))
+        if value is not None or not step.endswith("defaults__"):
+            self._variable(source or maker, place, value)
+
+    def _is_cache(self, source: Source, place: Place, value: object) -> bool:
+        if found := is_cache(source, place, value):
+            self.variables[place] = Variable(place, None, Standing.CACHE)
+            self.caches.add(place[:2])
+        return found
+
+    def _variable(self, source: Source, place: Place, value: object, changed: bool = False) -> None:
+        variable = self.variables[place] = examine(source, place, value, self._settings, changed)
+        self._go_on(place, variable.findings.roots)
+        self.uses += [uses_of(fn.__code__) for fn in variable.findings.functions]
+        if len(place) == 2:
+            targets = source.syntax.imports.get(place[1], ()) if variable.is_alias else ()
+            self._go_on(place, targets)
+        if variable.travels:
+            for name in variable.origin.environment:
+                self.guard.equal(os.environ.get, name)
+        if variable.travels or (variable.standing is Standing.AS_WRITTEN and isinstance(value, _PLAIN)):
+            self._guard_contents(variable)
+
+    def _guard_contents(self, variable: Variable) -> None:
+        if (unchanging := guard_of(variable.value)) is not None:
+            self.guard.include(unchanging)
+            return
+        if not (variable.findings.functions or variable.findings.classes):
+            # Ten times as quick, but it would put the script's code down as a name.
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                self.guard.equal(pickle.dumps, variable.value, PROTOCOL)
+                return
+        self.guard.equal(partial(_pickled, variable, self._settings.module_state_bytes))
+
+    def _reconsider(self) -> None:
+        """What is too large to compare, or cannot be pickled, may be made from what was changed."""
+        changed = [each for each in self.variables.values() if each.standing is Standing.CHANGED]
+        for variable in list(self.variables.values()):
+            if not variable.trouble or variable.standing is Standing.STRANDED:
+                continue
+            source = self.sources[variable.place[0]]
+            causes = [each for each in changed if each.place[:2] in variable.origin.inputs]
+            if (source.contents is not None and variable.standing is Standing.LARGE) or any(
+                each.value is variable.value
+                or (each.place[0] != source.name and provenance.may_precede_imports(each.place))
+                for each in causes
+            ):
+                self._variable(source, variable.place, variable.value, changed=True)
+
+
+def _pickled(variable: Variable, limit: int) -> bytes:
+    return pickle_variables([variable], limit)[0]
+
+
+def _full_name(cls: type) -> Chain:
+    return *cls.__module__.split("."), *cls.__qualname__.split(".")
+
+
+def _is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_in_place(inner: object, layer: object) -> bool:
+    """Whether it is a wrapper's second way to the function that it wraps, or to itself."""
+    return inner is layer or inner is attributes_of(layer).get("__wrapped__", Absent)
+
+
+def _is_made_by_a_library(source: Source, place: Place, cls: type, value: Any) -> bool:
+    """Whether a class's attribute is machinery, which the worker's own import makes as well."""
+    name, inner = place[-1], getattr(value, "__func__", value) if type(value) in DESCRIPTORS else value
+    if isinstance(inner, FunctionType):
+        inner = attributes_of(inner).get("__wrapped__", inner)
+        if not isinstance(inner, FunctionType) or source.syntax.defining(place[1:]):
+            return False
+        # Generated code has no file, and its globals may be anybody's.
+        home = home_of(inner)
+        generated = (
+            inner.__code__.co_filename == "<string>" and inner.__globals__.get("__name__") != "__main__"
+        )
+        machinery = (
+            generated or inner.__code__.co_filename.startswith("<attrs") or bool(home and not is_users(home))
+        )
+    elif type(value) in DESCRIPTORS or isinstance(value, type):
+        return _is_dunder(name)
+    else:
+        ordinary = type(cls) in (type, abc.ABCMeta) or is_users(type(cls).__module__)
+        is_descriptor = hasattr(type(value), "__get__") and not callable(value)
+        machinery = (
+            (name.startswith("_") and name.endswith("_"))
+            or name.startswith("_abc_")
+            or (is_descriptor and not is_users(type(value).__module__))
+            or not (ordinary or type(value) in _PLAIN or callable(value))
+        )
+        if _is_dunder(name):
+            return True
+    return machinery and not provenance.is_replaced_elsewhere(source, place[1:])
