@@ -1,3 +1,4 @@
+import ast
 import os
 import signal
 import subprocess
@@ -63,5 +64,42 @@ def run_script(script):
         out, err = process.communicate()
         assert (process.returncode, err) == (0, "")
         return out
+
+    return run
+
+
+PRELUDE = """
+import asyncio, warnings
+from callsheet import CallsheetWarning, Executor, Runtime, Task
+
+warned = []
+
+def _note(message, category, *_):
+    warned.append(str(message) if category is CallsheetWarning else f"{category.__name__}: {message}")
+
+warnings.showwarning = _note
+warnings.simplefilter("always", CallsheetWarning)
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Run a user's script, given its modules by name. It asserts for itself, and its warnings are returned.
+
+    Its `main` is run if it has one.
+    """
+
+    def run(source, *flags, argv=(), **modules):
+        for name, text in modules.items():
+            (path := tmp_path / f"{name}.py").parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        ending = "\nif 'main' in globals(): asyncio.run(main())\nprint(warned)\n"
+        (tmp_path / "app.py").write_text(PRELUDE + textwrap.dedent(source) + ending)
+        env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # an edit within the second would go unseen
+        command = [sys.executable, *flags, "app.py", *argv]
+        result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        run.printed, run.logged = result.stdout.splitlines()[:-1], result.stderr
+        return ast.literal_eval(result.stdout.splitlines()[-1])
 
     return run

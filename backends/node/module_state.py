@@ -51,7 +51,9 @@ class StateKeeper:
         """Whether no cache here was filled under other settings than the task's."""
         if pickled == self.pickled or not pickled or not self._stamps:
             return True
-        return all(self._stamps.get(cache, stamp) == stamp for cache, stamp in pickle.loads(pickled).caches)
+        return all(
+            self._stamps.get(each.place, each.stamp) == each.stamp for each in pickle.loads(pickled).caches
+        )
 
     def apply(self, pickled: bytes) -> None:
         _put_back(self._for_one_task)
@@ -113,7 +115,8 @@ class StateKeeper:
         _put_back(self._originals)
         self.pickled, self._in_place = b"?", []  # in case an import ends the task half way
         self._state = state = pickle.loads(pickled) if pickled else _NO_STATE
-        self._stamps.update(state.caches)
+        new_caches = [each for each in state.caches if each.place not in self._stamps]
+        self._stamps.update({each.place: each.stamp for each in new_caches})
         # All of them first: in the application, too, the changes came after the imports.
         for name in state.modules:
             import_module(name)
@@ -124,6 +127,10 @@ class StateKeeper:
                 if carried.changed:
                     reason = f"it cannot be set in a worker ({type(error).__name__}: {error})"
                     self.notes.append(NotRestored(places.label(carried.places[0]), reason))
+        # An import may have filled them, before the application's settings were in place.
+        for cache in (each for each in new_caches if not self._originals.keys().isdisjoint(each.inputs)):
+            for table in filter(_is_there, map(places.read, cache.tables)):
+                table.clear() if isinstance(table, dict) else table.cache_clear()
         self.pickled = pickled
 
     def _consider(self, carried: Carried) -> None:
@@ -200,6 +207,10 @@ def _pickled(values: Sequence[object], limit: int, minds_identity: bool) -> byte
     except Exception:
         return None
     return file.getvalue()
+
+
+def _is_there(value: object) -> bool:
+    return value is not None and value is not places.Absent
 
 
 def _put_back(originals: dict[Place, object]) -> None:

@@ -1,8 +1,9 @@
 """A sweep whose values and arguments are callsheet's own classes: `python own_classes.py DIR`.
 
 Records name classes by module, in stored values and in fingerprints, so moving one can silently rerun
-tasks. `format-1-classes` was written by this script and the first release. Neither may change what it
-spawns. It prints the keys that really ran, once it has checked every value.
+tasks. This script wrote `format-1-classes` and `format-2`, each when its format was new, so what it spawns
+must not change.
+ It prints the keys that really ran, once it has checked every value.
 """
 
 import asyncio

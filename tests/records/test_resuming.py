@@ -2,18 +2,18 @@ import functools
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import textwrap
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import pytest
 
-from callsheet import Command, Ranks, Retry, Runtime, State, Task
-from callsheet._record.fingerprint.format1 import digest, of_code, take_apart
+from callsheet import Command, Ranks, Retry, Runtime, Settings, State, Task
+from callsheet._record.fingerprint.taking import Fingerprinter
+from callsheet._record.judging import stored_form
+from callsheet._usercode.carrying import CargoCache
+from callsheet.statemachine.options import NO_OPTIONS
 from callsheet.testing.conformance.support import alive
 
 pytestmark = pytest.mark.anyio
@@ -226,67 +226,6 @@ async def test_record_of_format_1_can_be_resumed_after_being_moved(sample, tmp_p
         assert await rt.spawn(Task(os.abort, (2,), key="x/2", version=1)) == 0.5
 
 
-def test_every_task_of_a_format_1_record_with_callsheets_own_classes_is_reused(folder):
-    shutil.copytree(Path(__file__).with_name("format-1-classes"), folder)
-    for _ in range(2):
-        argv = [sys.executable, Path(__file__).with_name("own_classes.py"), folder]
-        result = subprocess.run(argv, capture_output=True, text=True)
-        assert result.stdout == "[]\n", result.stderr
-
-
-def test_fingerprints_are_the_same_in_every_process(run_script):
-    source = """
-        import collections, dataclasses, datetime, enum, pathlib
-        import numpy
-        from callsheet._record.fingerprint.format1 import digest
-
-        @dataclasses.dataclass(frozen=True)
-        class Point:
-            x: object
-
-        Colour = enum.Enum("Colour", "red green")
-        words = {"alpha", "beta", "gamma", "delta", "epsilon"}
-
-        def uses_a_set(word):
-            return word in {"alpha", "beta", "gamma", "delta"}
-
-        for value in [
-            words, frozenset(words), {frozenset(word) for word in words}, {Point(word) for word in words},
-            dict.fromkeys(words), {frozenset(word): word for word in words}, {1, "1", None}, Colour.red,
-            numpy.arange(6).reshape(2, 3), numpy.array([words], object), numpy.float32(1), Point, uses_a_set,
-            collections.Counter(words), pathlib.Path("a"), datetime.date(2000, 1, 1), lambda: 1, numpy.sin,
-        ]:
-            print(digest(value))
-    """
-    first, second = (run_script(source, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
-    assert first == second
-    assert len(set(first.split())) == 18
-
-
-def test_values_that_differ_have_different_digests():
-    import collections
-
-    import numpy as np
-
-    cycle = []
-    cycle.append(cycle)
-    values = [1, 1.0, True, "1", b"1", (1,), [1], {1}, {1: 1}, {1: 2}, cycle, 10**5000, "x" * 5000]
-    values += [np.zeros(4), np.zeros((2, 2)), np.zeros(4, int), np.ones(4)]
-    values += [np.ma.array([1, 2], mask=mask) for mask in ([0, 1], [1, 0])]
-    values += [collections.OrderedDict.fromkeys(order) for order in ("ab", "ba")]
-    assert len(set(map(digest, values))) == len(values)
-    pair = tuple([1, 2])  # noqa: C409
-    assert digest([pair, pair]) == digest([pair, (*pair,)])
-
-
-@pytest.mark.heavy
-def test_tensors_count_by_their_contents():
-    import torch
-
-    assert digest(torch.ones(3, dtype=torch.bfloat16)) == digest(torch.ones(6, dtype=torch.bfloat16)[::2])
-    assert digest(torch.tensor(1.0)) != digest(torch.tensor(2.0))
-
-
 @pytest.mark.parametrize(
     "source",
     [
@@ -312,8 +251,8 @@ def test_tensors_count_by_their_contents():
 )
 def test_edit_is_noticed_in_any_kind_of_callable(source):
     def fingerprint(number):
-        code, data = take_apart(define(source.replace("N", number)))
-        return of_code(code), digest(data)
+        fn = define(source.replace("N", number))
+        return stored_form(Fingerprinter(CargoCache(Settings())).of_function(fn, None, NO_OPTIONS)[0])
 
     assert fingerprint("1") == fingerprint("1") != fingerprint("2")
 

@@ -21,6 +21,7 @@ _ATTRIBUTE_STORES = frozenset({"STORE_ATTR", "DELETE_ATTR"})
 _RESEEDING = frozenset({"seed", "manual_seed", "setstate", "set_state"})
 _IMPORTING_BY_NAME = ("import_module", "__import__")
 _AFTER_AN_ARGUMENT = frozenset({"PRECALL", "CALL", "KW_NAMES", "LOAD_CONST", "BUILD_LIST"})
+_DOCSTRINGS = ("__doc__", "getdoc")
 _LOOKING_UP_BY_NAME = frozenset({"globals", "eval", "exec"})
 
 
@@ -42,8 +43,7 @@ class Uses(NamedTuple):
     assigns_globals: bool
     imports_by_name: bool
     """Whether it imports a module whose name is computed."""
-    names: frozenset[str]
-    """Globals and attributes alike."""
+    reads_docstrings: bool
     strings: frozenset[str]
 
     @property
@@ -61,11 +61,9 @@ class Uses(NamedTuple):
 @lru_cache(maxsize=4096)
 def uses_of(code: CodeType) -> Uses:
     reader = _Reader()
-    names: set[str] = set()
     strings: set[str] = set()
     for each in nested_code(code):
         reader.read(each)
-        names.update(each.co_names)
         strings.update(constant for constant in each.co_consts if isinstance(constant, str))
     imports = list(reader.imported)
     for name, (level, chain) in reader.bound:
@@ -77,7 +75,7 @@ def uses_of(code: CodeType) -> Uses:
         tuple(imports),
         reader.assigns_globals,
         reader.imports_by_name,
-        frozenset(names),
+        reader.reads_docstrings,
         frozenset(strings),
     )
 
@@ -95,11 +93,16 @@ class _Reader:
         self.locals: defaultdict[str, set[Chain]] = defaultdict(set)
         self.imported: list[Import] = []
         self.bound: list[tuple[str, Import]] = []
-        self.assigns_globals = self.imports_by_name = False
+        self.assigns_globals = self.imports_by_name = self.reads_docstrings = False
 
     def read(self, code: CodeType) -> None:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         cells = {*code.co_cellvars, *code.co_freevars}
+        on_docstrings = {
+            step.opname for step in steps if step.opcode in dis.hasname and step.argval in _DOCSTRINGS
+        }
+        # A decorator that only hands a docstring on does not depend on it.
+        self.reads_docstrings |= bool(on_docstrings - {"STORE_NAME"}) and "STORE_ATTR" not in on_docstrings
         for at, step in enumerate(steps):
             operation = step.opname
             if (

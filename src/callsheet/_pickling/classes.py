@@ -10,8 +10,8 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import GetSetDescriptorType, MemberDescriptorType, new_class
-from typing import Any
+from types import GetSetDescriptorType, MemberDescriptorType, new_class, resolve_bases
+from typing import Any, NamedTuple
 
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_CLASS as _ID_OF_CLASS
 from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID as _CLASS_OF_ID
@@ -61,6 +61,10 @@ def reduce_class(cls: type, reduced: Any) -> Any:
         return _reduce_enum(cls, attributes, tracking_id)
     metaclass, name, bases, namespace = reduced[1][:4]
     namespace["__qualname__"] = cls.__qualname__
+    if (
+        NamedTuple in bases
+    ):  # which would make fields of its own, and all that it made is among the attributes
+        namespace["__orig_bases__"], bases = bases, cls.__bases__
     if "__slots__" in vars(cls):
         namespace["__slots__"] = cls.__slots__  # type: ignore[attr-defined]
     for key in [key for key, value in attributes.items() if _belongs_to_layout(value, cls)]:
@@ -99,7 +103,7 @@ def _belongs_to_layout(value: object, cls: type) -> bool:
 @contextmanager
 def _without_hooks(metaclass: type, bases: tuple[Any, ...]) -> Iterator[None]:
     """What the script's hooks did when the class was made is in its attributes, and must not happen twice."""
-    ancestors = {each for base in bases for each in getattr(base, "__origin__", base).__mro__}
+    ancestors = {each for base in resolve_bases(bases) for each in base.__mro__}
     hooks = [(each, "__init_subclass__") for each in ancestors]
     hooks += [(each, name) for each in metaclass.__mro__ for name in ("__new__", "__init__")]
     taken = [(cls, name, vars(cls)[name]) for cls, name in hooks if cls in _ID_OF_CLASS and name in vars(cls)]

@@ -19,12 +19,23 @@ class Carried(NamedTuple):
     """For each, the attributes or keys that belong to the process, such as a rank."""
 
 
+class Cache(NamedTuple):
+    """A global that may keep results, which are right only for the settings that they were computed with."""
+
+    place: Place
+    stamp: bytes
+    """A digest of the carried values that it may depend on."""
+    inputs: tuple[Place, ...]
+    """Where those are."""
+    tables: tuple[Place, ...]
+    """What can be emptied of it."""
+
+
 class ModuleState(NamedTuple):
     modules: tuple[str, ...]
     """To be imported before anything is changed."""
     carried: tuple[Carried, ...]
     """Each comes after those that its pickle refers to by name."""
-    caches: tuple[tuple[Place, bytes], ...]
-    """For each cache, a digest of the carried values that what it holds may depend on."""
+    caches: tuple[Cache, ...]
     generators: tuple[Place, ...]
     """The variables that hold a random generator."""

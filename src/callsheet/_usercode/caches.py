@@ -8,8 +8,9 @@ key that has all of that function's parameters, and no other code in the file lo
 import ast
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TypeAlias
 
-from callsheet._usercode.syntax import Function
+Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 
 _EMPTY = frozenset({"dict", "OrderedDict", "WeakValueDictionary", "WeakKeyDictionary"})
 

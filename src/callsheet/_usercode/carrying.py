@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from callsheet._pickling.bytecode import Chain
 from callsheet._pickling.picklers import PROTOCOL
 from callsheet._pickling.places import Place
-from callsheet._pickling.state import Carried, ModuleState
+from callsheet._pickling.state import Cache, Carried, ModuleState
 from callsheet._usercode.discovery import Findings, has_identity
 from callsheet._usercode.reach import Reach
 from callsheet._usercode.variables import Standing, Variable, is_literally, pickle_variables
@@ -64,7 +64,9 @@ class Cargo:
             known = {place for each in carried for place in each.places} | self.reach.variables.keys()
             modules += more.modules
             carried += tuple(each for each in more.carried if known.isdisjoint(each.places))
-            caches += tuple(each for each in more.caches if each[0] not in dict(caches))
+            caches += tuple(
+                each for each in more.caches if all(each.place != other.place for other in caches)
+            )
             generators += tuple(each for each in more.generators if each not in generators)
         return _pickled(ModuleState(modules, carried, caches, generators))
 
@@ -171,7 +173,7 @@ def _packed(group: list[Variable]) -> Carried:
     )
 
 
-def _stamps(reach: Reach, carried: tuple[Carried, ...]) -> Iterator[tuple[Place, bytes]]:
+def _stamps(reach: Reach, carried: tuple[Carried, ...]) -> Iterator[Cache]:
     for cache in sorted(reach.caches):
         # A table is filled by the functions that name it.
         is_table = (variable := reach.variables.get(cache)) and variable.standing is Standing.CACHE
@@ -185,4 +187,5 @@ def _stamps(reach: Reach, carried: tuple[Carried, ...]) -> Iterator[tuple[Place,
             behind |= new
             work += new
         inputs = [each[:2] for each in carried if any(place[:2] in behind for place in each.places)]
-        yield cache, hashlib.blake2b(repr(inputs).encode(), digest_size=8).digest()
+        stamp = hashlib.blake2b(repr(inputs).encode(), digest_size=8).digest()
+        yield Cache(cache, stamp, tuple(places[0] for places, _ in inputs), tuple(reach.caches[cache]))

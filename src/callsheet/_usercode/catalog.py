@@ -23,7 +23,6 @@ from typing import Any
 
 from callsheet._pickling.bytecode import nested_code
 from callsheet._pickling.picklers import attributes_of
-from callsheet._usercode.caches import cache_names
 from callsheet._usercode.origins import is_users, is_users_file
 from callsheet._usercode.syntax import Syntax, compile_quietly, definitions_in, parse
 from callsheet.statemachine.work import ModuleText
@@ -58,9 +57,9 @@ class Source:
         except (SyntaxError, ValueError):
             return Syntax(b"", self.name, self.package)  # importing it fails, or its contents are sent
 
-    @cached_property
+    @property
     def caches(self) -> dict[str, bool]:
-        return cache_names(self.syntax.tree)
+        return self.syntax.caches
 
     @cached_property
     def compiled(self) -> frozenset[CodeType] | None:

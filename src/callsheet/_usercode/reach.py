@@ -27,7 +27,14 @@ from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
 from callsheet._usercode.discovery import ANY_MODULE, roots_of
 from callsheet._usercode.edited import keep_contents
 from callsheet._usercode.origins import home_of, is_users
-from callsheet._usercode.variables import Standing, Variable, examine, is_cache, pickle_variables
+from callsheet._usercode.variables import (
+    Standing,
+    Variable,
+    examine,
+    is_cache,
+    pickle_variables,
+    starts_empty,
+)
 from callsheet.statemachine.settings import Settings
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
@@ -47,8 +54,8 @@ class Reach:
         self.libraries: set[str] = set()
         self.imports_by_name = False
         self.uses: list[Uses] = []
-        self.caches: set[Place] = set()
-        """The globals that may keep results in a worker."""
+        self.caches: defaultdict[Place, list[Place]] = defaultdict(list)
+        """The globals that may keep results in a worker, each with the caches in it that can be emptied."""
         self.leads_to: defaultdict[Place, set[Place]] = defaultdict(set)
         """Between globals."""
         self._settings = settings
@@ -97,9 +104,8 @@ class Reach:
             members = self._members(source)
             if not rest:
                 self.guard.equal(len, members)
-                return reached + [
-                    self._global(source, each) for each in list(members) if not _is_dunder(each)
-                ]
+                names = dict.fromkeys([*members, *source.syntax.statements])  # also those that were deleted
+                return reached + [self._global(source, each) for each in names if not _is_dunder(each)]
             step, inner = rest[0], f"{name}.{rest[0]}"
             value = members.get(step, Absent)
             is_submodule = source.is_package and (value is Absent or value is sys.modules.get(inner))
@@ -135,7 +141,7 @@ class Reach:
         self.uses += found.uses
         # A worker imports it once, and what it computes then may depend on what the application has set.
         place = (provenance.split(chain)[0].name, "__name__")  # type: ignore[index]
-        self.caches.add(place)
+        self.caches.setdefault(place, [])
         self._go_on(place, found.beyond)
         return place
 
@@ -178,7 +184,7 @@ class Reach:
             else:
                 self._attribute(source, (*place, name), cls)
         if any(source.caches.values()):  # its instances may have tables of their own
-            self.caches.add(place[:2])
+            self.caches.setdefault(place[:2], [])
 
     def _layer(self, source: Source, place: Place, layer: Any, layers: set[int]) -> None:
         """Look at a function that the source defines, or at one of the wrappers around it."""
@@ -194,14 +200,16 @@ class Reach:
                 if (its_source := catalog.source(maker)) and its_source.contents is not None:
                     self.edited_code[place] = code
             elif "cache" in maker or "memo" in maker:
-                self.caches.add(place[:2])
+                self.caches.setdefault(place[:2], [])
         else:
             maker = type(layer).__module__
             self._go_on(place, [_full_name(type(layer))])
             if not is_users(maker) and type(layer) not in DESCRIPTORS:
-                self.caches.add(place[:2])  # such as `functools.cache`, or a compiler that freezes globals
+                # Such as `functools.cache`, or a compiler that freezes globals.
+                self.caches[place[:2]] += [place] * hasattr(layer, "cache_clear")
         for step in steps:
             if id(inner := member(layer, step)) in layers:
+                self._guard_step(layer, step)
                 self._layer(source, (*place, step), inner, layers)
                 layers = layers - {id(inner)}
             elif is_users(maker) and not _is_in_place(inner, layer):
@@ -216,14 +224,20 @@ class Reach:
         value = member(owner, step)
         if self._is_cache(maker, place, value):
             return
-        self.guard.same(*((member, owner, step) if step.startswith(CELL) else (getattr, owner, step, Absent)))
+        self._guard_step(owner, step)
         if value is not None or not step.endswith("defaults__"):
             self._variable(source or maker, place, value)
+
+    def _guard_step(self, owner: Any, step: str) -> None:
+        if step.startswith(CELL):
+            self.guard.same(member, owner, step)
+        else:
+            self.guard.same(getattr, owner, step, Absent)
 
     def _is_cache(self, source: Source, place: Place, value: object) -> bool:
         if found := is_cache(source, place, value):
             self.variables[place] = Variable(place, None, Standing.CACHE)
-            self.caches.add(place[:2])
+            self.caches[place[:2]] += [place] * starts_empty(source, place)
         return found
 
     def _variable(self, source: Source, place: Place, value: object, changed: bool = False) -> None:

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 from callsheet._pickling.bytecode import Chain, Import, Uses, uses_of
+from callsheet._usercode.caches import cache_names
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Definition: TypeAlias = Function | ast.ClassDef
@@ -45,6 +46,12 @@ class Syntax:
     def __init__(self, text: bytes | str, module: str, package: str) -> None:
         self.module, self._package = module, package
         self.tree = parse(text)
+        scopes: list[ast.Module | ast.ClassDef] = [
+            each for each in self.tree.body if isinstance(each, ast.ClassDef)
+        ]
+        scopes.append(self.tree)
+        for scope in scopes:
+            scope.body = [single for statement in scope.body for single in _one_by_one(statement)]
         self.statements: defaultdict[str, list[ast.stmt]] = defaultdict(list)
         """For each global, the statements at the top of the file that bind it or change its value."""
         self.imports: defaultdict[str, list[Chain]] = defaultdict(list)
@@ -56,6 +63,7 @@ class Syntax:
         """Statements that act on other modules, or on the process."""
         self.reaching_out: list[tuple[Chain, ast.stmt]] = []
         """The imported names that are called or changed as this module is imported, and by what."""
+        self.caches = cache_names(self.tree)
         self._uses: dict[ast.AST, Uses] = {}
         self._digests: dict[tuple[ast.AST, bool], str] = {}
         for statement in self._body():
@@ -217,7 +225,9 @@ class Syntax:
         altered = list(_changed_in_place(nodes))
         callees, changed = {chain[0] for chain in called}, {chain[0] for chain in altered}
         if callees:
-            changed |= {name for name, writers in self.writers.items() if writers & callees}
+            changed |= {
+                name for name, writers in self.writers.items() if writers & callees
+            } - self.caches.keys()
         is_for_effect = isinstance(statement, ast.Expr) and callees != {"print"}
         if is_for_effect:  # such a call may change whatever it is given
             given = {node.id for node in nodes if isinstance(node, ast.Name)} - callees
@@ -290,6 +300,17 @@ def evaluate(node: ast.expr) -> object:
         return ast.literal_eval(node)
     except (ValueError, TypeError, ArithmeticError):
         raise NotLiteral from None
+
+
+def _one_by_one(statement: ast.stmt) -> list[ast.stmt]:
+    """Take `a, b = 1, f()` for two statements, since `a` owes nothing to `f`."""
+    match statement:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values) and not any(
+            isinstance(each, ast.Starred) for each in (*targets, *values)
+        ):
+            pairs = zip(targets, values, strict=True)
+            return [ast.copy_location(ast.Assign([target], value), statement) for target, value in pairs]
+    return [statement]
 
 
 def _literal_of(statement: ast.stmt) -> object:

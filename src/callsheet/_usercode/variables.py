@@ -67,6 +67,14 @@ def is_cache(source: Source, place: Place, value: object) -> bool:
     return not provenance.has_fields_assigned_elsewhere(source, [name, *_fields(value)])
 
 
+def starts_empty(source: Source, place: Place) -> bool:
+    """Whether a cache is a table in which the source puts nothing to begin with."""
+    try:
+        return source.syntax.literal(place[1:]) == {}
+    except NotLiteral:
+        return place[-1].startswith(CELL) and source.caches[place[-1].removeprefix(CELL)]
+
+
 def examine(source: Source, place: Place, value: Any, settings: Settings, changed: bool = False) -> Variable:
     path, made = place[1:], partial(Variable, place, value)
     assigned = partial(provenance.is_assigned_elsewhere, source, path)

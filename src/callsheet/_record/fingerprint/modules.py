@@ -14,7 +14,7 @@ from callsheet._pickling.picklers import attributes_of
 from callsheet._pickling.places import REGISTRY, Place, label
 from callsheet._record.fingerprint.bytecode import of_bytecode
 from callsheet._record.fingerprint.digests import of_text
-from callsheet._record.fingerprint.values import AS_WRITTEN, READING_DOCSTRINGS, Describer
+from callsheet._record.fingerprint.values import AS_WRITTEN, Describer
 from callsheet._usercode.catalog import Source, catalog
 from callsheet._usercode.reach import Reach
 from callsheet._usercode.statements import follow
@@ -45,8 +45,10 @@ def parts_of(reach: Reach, with_docstrings: bool) -> Parts:
 
 
 def _describe(reach: Reach, with_docstrings: bool) -> Parts:
-    found = follow([*((*module.split("."), name) for module, name in reach.globals), *reach.unloaded])
-    with_docstrings = with_docstrings or any(uses.names & READING_DOCSTRINGS for uses in found.uses)
+    # With an attribute, or a global that holds a module would stand for all of that module.
+    reached = [(*module.split("."), name, "__name__") for module, name in reach.globals]
+    found = follow([*reached, *reach.unloaded])
+    with_docstrings = with_docstrings or any(uses.reads_docstrings for uses in found.uses)
     parts = Parts()
     for place, statements in found.statements.items():
         digests = sorted(

@@ -10,7 +10,7 @@ from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.modes import current_modes
 from callsheet._record.fingerprint.digests import of_options, of_text, repr_says_all
 from callsheet._record.fingerprint.modules import Parts, parts_of
-from callsheet._record.fingerprint.values import AS_WRITTEN, READING_DOCSTRINGS, Describer
+from callsheet._record.fingerprint.values import AS_WRITTEN, Describer
 from callsheet._usercode.carrying import CargoCache
 from callsheet._usercode.catalog import catalog
 from callsheet.statemachine.options import NO_OPTIONS, Options
@@ -147,7 +147,7 @@ class Fingerprinter:
             guard.include(reach.guard)
         in_modules = parts_of(reach, describer.reads_docstrings)
         code = Table(in_modules.code).with_more(describer.code)
-        if describer.reads_docstrings or any(uses.names & READING_DOCSTRINGS for uses in reach.uses):
+        if describer.reads_docstrings or any(uses.reads_docstrings for uses in reach.uses):
             code = code.with_more(describer.docstrings)
         # A module's variable that the script has imported by name is described by both.
         own = {

@@ -53,7 +53,6 @@ _MACHINERY = (
     weakref.WeakValueDictionary,
     weakref.WeakSet,
 )
-READING_DOCSTRINGS = frozenset({"__doc__", "getdoc"})
 _NOT_OF_A_CLASS = frozenset(
     {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__static_attributes__"}
     | {"__slotnames__", "_abc_impl", "__annotate_func__", "__annotations_cache__", "__annotations__"}
@@ -336,7 +335,7 @@ class Describer:
         self._note(self.code, label, self._digest((fn.__defaults__, fn.__kwdefaults__)))
         self._label = outer
         self._note(self.docstrings, label, self._digest(fn.__doc__))
-        self.reads_docstrings |= not uses.names.isdisjoint(READING_DOCSTRINGS)
+        self.reads_docstrings |= uses.reads_docstrings
         home = home_of(fn)
         if home and (self.binds_to_modules or needs_its_module(fn)):
             self.roots.update(roots_of(fn, home))
