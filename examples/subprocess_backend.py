@@ -4,6 +4,7 @@ Run it: python examples/subprocess_backend.py
 """
 
 import asyncio
+import ctypes
 import os
 import select
 import signal
@@ -63,7 +64,7 @@ class SubprocessBackend(Backend):
         self.report(run.exited(process.returncode))  # last: nothing runs, and all output is reported
 
     def relay_until_death(self, attempt, streams, pid):
-        with suppress(ProcessLookupError), open(os.pidfd_open(pid)) as death:
+        with suppress(ProcessLookupError), open(pidfd_open(pid)) as death:
             while death.fileno() not in self.relay(attempt, streams, death):
                 pass
 
@@ -79,6 +80,13 @@ class SubprocessBackend(Backend):
             else:
                 del streams[fd]
         return ready
+
+
+def pidfd_open(pid):
+    """`os.pidfd_open`, which conda-forge's Python lacks."""
+    if (fd := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def signal_group(group, number):

@@ -335,11 +335,18 @@ async def test_named_pipe_as_stdin_is_read_and_the_wait_for_it_can_time_out(rt, 
 @pytest.mark.parametrize("form", ["rt = Runtime()", "rt = await stack.enter_async_context(Runtime())"])
 def test_fork_of_the_application_that_unwinds_leaves_the_runtime_alone(run_script, form):
     out = run_script(f"""
-        import asyncio, contextlib, os, sys, warnings
+        import asyncio, atexit, contextlib, os, sys, warnings
         from callsheet import Command, Runtime
         warnings.simplefilter("ignore", DeprecationWarning)
+        parent = os.getpid()
+        def exit_if_forked():
+            # From Python 3.14 a fork never gets out of `asyncio.run`, with or without a runtime.
+            if os.getpid() != parent and sys.version_info >= (3, 14):
+                atexit._run_exitfuncs()
+                os._exit(0)
         async def main():
             async with contextlib.AsyncExitStack() as stack:
+                stack.callback(exit_if_forked)
                 {form}
                 handle = rt.spawn(Command("echo up; sleep 3600", shell=True))
                 await anext(logs := handle.logs())

@@ -538,7 +538,7 @@ class TestInitializer:
                 global queue
                 queue = given
 
-            with multiprocessing.Manager() as manager:
+            with multiprocessing.get_context("fork").Manager() as manager:  # there is no main guard
                 progress, shared = manager.Queue(), manager.dict()
                 with Executor(1, initializer=setup, initargs=(progress,)) as pool:
                     pool.submit(lambda table: (queue.put("put"), table.update(a=1)), shared).result()

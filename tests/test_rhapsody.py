@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import rhapsody
-from dragon.infrastructure.policy import Policy
+from on_dragon.launch import DRAGON_RUNS_HERE, needs_dragon
 from radical.asyncflow import LocalExecutionBackend, WorkflowEngine
 from radical.asyncflow.errors import DependencyFailureError
 from rhapsody.api import AITask, ComputeTask, Session
@@ -18,6 +18,9 @@ from callsheet import Retry, Settings, TaskFailed, TaskTimeout, context
 from callsheet.backends import Host
 from callsheet.integrations._translation import describe
 from callsheet.integrations.rhapsody import CallsheetBackend
+
+if DRAGON_RUNS_HERE:
+    from dragon.infrastructure.policy import Policy
 
 pytestmark = pytest.mark.anyio
 
@@ -102,6 +105,7 @@ async def test_templates_give_each_group_its_directory_and_variables(session, tm
     assert task.return_value == (str(tmp_path), "lead", "2")
 
 
+@needs_dragon
 async def test_pinned_tasks_run_where_their_policy_says_and_never_go_back_a_state(backend):
     def look():
         return context().host, os.sched_getaffinity(0), os.environ["CUDA_VISIBLE_DEVICES"]
@@ -128,6 +132,7 @@ async def test_pinned_tasks_run_where_their_policy_says_and_never_go_back_a_stat
         assert histories[task.uid] == [("RUNNING", threading.get_ident()), ("DONE", threading.get_ident())]
 
 
+@needs_dragon
 async def test_a_round_robin_policy_deals_ranks_over_the_hosts():
     task = compute(
         "true", process_templates=[(3, {"policy": Policy(distribution=Policy.Distribution.ROUNDROBIN)})]
@@ -166,6 +171,7 @@ async def test_output_that_cannot_be_captured_fails_the_task(session, tmp_path):
         await run(session, task)
 
 
+@needs_dragon
 async def test_what_cannot_be_honoured_fails_that_task_alone(session):
     def placed(**fields):
         return compute("true", process_template={"policy": Policy(**fields)})
@@ -294,6 +300,7 @@ async def test_asyncflow_commands_keep_their_quoted_words(flow, monkeypatch):
         await outputs(flow, ["ls /no-such-folder"])
 
 
+@needs_dragon
 async def test_gpu_affinity_counts_the_allocations_gpus_and_each_rank_sees_its_list(tmp_path, monkeypatch):
     def seen(*templates):
         pairs = [(count, {"policy": Policy(gpu_affinity=gpus)}) for count, gpus in templates]

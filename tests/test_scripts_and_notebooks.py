@@ -142,7 +142,7 @@ def test_a_scripts_decorated_functions_and_managed_objects_travel(run_script):
                 print(await rt.spawn(Task(fib, (10,))), await rt.spawn(Task(show, ([1],))))
                 print(*await rt.spawn(Task(work, (Mesh(), shared))), shared["size"])
 
-        with multiprocessing.Manager() as manager:
+        with multiprocessing.get_context("fork").Manager() as manager:  # there is no main guard
             asyncio.run(main(manager.dict()))
     """)
     assert out == "55 ['thing']\n23416728348467685 7 ['thing', ['thing']] 5\n"

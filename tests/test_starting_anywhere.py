@@ -28,7 +28,8 @@ BUILT_FROM_THE_C_LIBRARY = {"errno", "fcntl", "mmap", "os", "resource", "select"
 def test_this_python_has_every_system_call_and_constant_that_the_source_names():
     """What these modules hold depends on where Python was built. CI also runs this on conda-forge's."""
     missing = set()
-    for folder, _, names in os.walk(Path(callsheet.__file__).parent, followlinks=True):
+    package, examples = Path(callsheet.__file__).parent, Path(__file__).parent.parent / "examples"
+    for folder, _, names in [*os.walk(package, followlinks=True), *os.walk(examples)]:
         for name in (name for name in names if name.endswith(".py")):
             for node in ast.walk(ast.parse(Path(folder, name).read_text())):
                 match node:

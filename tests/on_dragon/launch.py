@@ -21,6 +21,9 @@ import pytest
 HERE = Path(__file__).parent
 _PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"], "/usr/sbin"])
 
+DRAGON_RUNS_HERE = sys.version_info < (3, 14)
+needs_dragon = pytest.mark.skipif(not DRAGON_RUNS_HERE, reason="Dragon has no release for this Python")
+
 
 @functools.cache
 def why_no_cluster():

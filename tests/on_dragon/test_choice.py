@@ -5,8 +5,10 @@ import sys
 import pytest
 
 from callsheet import Runtime
+from on_dragon.launch import needs_dragon
 
 
+@needs_dragon
 def test_asking_for_dragon_outside_its_launcher_gives_the_command(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["sweep.py"])
     with pytest.raises(RuntimeError, match=r"^[^\n]*`dragon sweep\.py`[^\n]*`dragon -s sweep\.py`[^\n]*$"):

@@ -1,8 +1,9 @@
 import pytest
 
-from on_dragon.launch import HERE, pytest_on_dragon
+from on_dragon.launch import HERE, needs_dragon, pytest_on_dragon
 
 
+@needs_dragon
 @pytest.mark.heavy
 @pytest.mark.xdist_group("one at a time")
 @pytest.mark.timeout(300)

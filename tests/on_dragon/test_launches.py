@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from callsheet.testing import BackendConformance
-from on_dragon.launch import HERE, pytest_on_dragon, run_on_dragon
+from on_dragon.launch import HERE, needs_dragon, pytest_on_dragon, run_on_dragon
 
-pytestmark = [pytest.mark.timeout(960), pytest.mark.xdist_group("one at a time")]
+pytestmark = [needs_dragon, pytest.mark.timeout(960), pytest.mark.xdist_group("one at a time")]
 
 
 def test_one_node_keeps_every_promise(tmp_path):

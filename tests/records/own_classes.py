@@ -2,8 +2,7 @@
 
 Records name classes by module, in stored values and in fingerprints, so moving one can silently rerun
 tasks. This script wrote `format-1-classes` and `format-2`, each when its format was new, so what it spawns
-must not change.
- It prints the keys that really ran, once it has checked every value.
+must not change. It prints the keys that really ran, once it has checked every value.
 """
 
 import asyncio

@@ -1,5 +1,5 @@
 import pytest
-from on_dragon.launch import run_on_dragon
+from on_dragon.launch import needs_dragon, run_on_dragon
 
 APP = """
 import asyncio
@@ -19,6 +19,7 @@ asyncio.run(main())
 """
 
 
+@needs_dragon
 @pytest.mark.heavy
 @pytest.mark.xdist_group("one at a time")
 @pytest.mark.timeout(400)

@@ -47,7 +47,7 @@ def storable(text: str) -> str:
 
 def connect(folder: Path, mode: str, timeout: float) -> sqlite3.Connection:
     uri = f"{(folder / DATABASE).absolute().as_uri()}?mode={mode}"
-    return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
+    return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
 
 
 def is_blank(folder: Path, database: sqlite3.Connection) -> bool:

@@ -1,5 +1,6 @@
 """How format 1 hashed values: with joblib's hasher, and some additions. This must never change either."""
 
+import pickle
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -64,7 +65,12 @@ class _Canonical(Hasher):  # type: ignore[misc]
 
 
 class _CanonicalWithNumpy(_Canonical, NumpyHasher):  # type: ignore[misc]
-    pass
+    def save(self, obj: object) -> None:
+        if isinstance(obj, self.np.dtype):
+            # As joblib does, but it takes the default protocol, which is no longer 4 in Python 3.14.
+            self._hash.update(b"_HASHED_DTYPE" + pickle.dumps(obj, 4))
+        else:
+            super().save(obj)
 
 
 def _array_stand_in(obj: Any) -> tuple[object, ...] | None:

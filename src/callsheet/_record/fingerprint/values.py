@@ -372,7 +372,7 @@ class Describer:
         self._label = outer
         for attribute, value in vars(cls).items():
             is_compiled = attribute.startswith("__pydantic_") and attribute.endswith(_COMPILED_BY_PYDANTIC)
-            if attribute not in _NOT_OF_A_CLASS and not is_compiled:
+            if attribute not in _NOT_OF_A_CLASS and not is_compiled and not _is_generated_repr(value):
                 path = (*cls.__qualname__.split("."), attribute)
                 self._waiting.append((f"{name}.{attribute}", source, path, value))
         for member in cls if issubclass(cls, enum.Enum) else ():
@@ -394,6 +394,12 @@ def _is_library(fn: FunctionType) -> bool:
 
 def _is_compiled(cls: type) -> bool:
     return not cls.__flags__ & _HEAP_TYPE
+
+
+def _is_generated_repr(value: object) -> bool:
+    """A dataclass's follows from its fields, and its closure differs between versions of Python."""
+    inner = attributes_of(value).get("__wrapped__") if isinstance(value, FunctionType) else None
+    return isinstance(inner, FunctionType) and inner.__code__.co_qualname == "__create_fn__.<locals>.__repr__"
 
 
 def _source_of(module: str, scope: Mapping[str, Any] | None = None) -> Source | None:
