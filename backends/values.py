@@ -16,6 +16,7 @@ from callsheet.statemachine.settings import Settings
 _SCALARS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes})
 _SHORT_TEXT = 1024
+_FEW_MEMBERS = 16
 
 
 class NeedsDescriptor(Exception):
@@ -104,6 +105,14 @@ def is_plain(value: object) -> bool:
     """Whether plain `pickle` is sure to do, and to give something small."""
     kind = type(value)
     return kind in _SCALARS or (kind in _TEXTS and len(value) < _SHORT_TEXT)  # type: ignore[arg-type]
+
+
+def has_plain_members(value: Any) -> bool:
+    """Whether it is a short list, tuple or dictionary of plain values, which plain `pickle` also does for."""
+    kind = type(value)
+    if (kind is not list and kind is not tuple and kind is not dict) or len(value) > _FEW_MEMBERS:
+        return False
+    return all(map(is_plain, value)) and (kind is not dict or all(map(is_plain, value.values())))
 
 
 def dumps(value: object, settings: Settings, pickler: Callable[..., pickle.Pickler]) -> Payload:

@@ -1,10 +1,13 @@
 """CPU per task beside another checkout's: `python benchmarks/against.py OTHER [ROUNDS] [CASE...]`.
 
-The two take turns, each time in a new process, and the medians are compared. CPU is that of the application,
-the agent and the workers together. Make OTHER with `git worktree add OTHER COMMIT`.
+The two take turns of a fraction of a second, so that a busy machine slows both alike, and the medians of the
+turns are compared. Each round has new processes. CPU is that of the application, the agent and the workers
+together. Make OTHER with `git worktree add OTHER COMMIT`.
 """
 
 import asyncio
+import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -17,6 +20,8 @@ import workloads
 from scale import CORES, cpu_seconds, run_all
 
 from callsheet import Runtime, Task
+
+KEYS = itertools.count()
 
 
 def calls_a_helper(value):
@@ -40,46 +45,60 @@ async def closures(rt, count):
 
 
 async def keyed(rt, count):
-    await rt.settle([rt.spawn(Task(calls_a_helper, (n,), key=f"{count}/{n}")) for n in range(count)])
+    await rt.settle([rt.spawn(Task(calls_a_helper, (n,), key=str(next(KEYS)))) for n in range(count)])
 
 
+TURNS = 10
+# What to run, and how many tasks make a turn.
 CASES = {
-    "spawn": (lambda rt, count: run_all(rt, workloads.noop, range(count)), 30_000),
-    "spawn-main": (lambda rt, count: run_all(rt, calls_a_helper, range(count)), 30_000),
-    "spawn-list": (lambda rt, count: run_all(rt, len, [[1, 2]] * count), 20_000),
-    "closures": (closures, 4000),
-    "map": (by_map, 40_000),
-    "round-trip": (one_at_a_time, 2000),
-    "keyed": (keyed, 8000),
+    "spawn": (lambda rt, count: run_all(rt, workloads.noop, range(count)), 5000),
+    "spawn-main": (lambda rt, count: run_all(rt, calls_a_helper, range(count)), 5000),
+    "spawn-list": (lambda rt, count: run_all(rt, len, [[1, 2]] * count), 4000),
+    "closures": (closures, 800),
+    "map": (by_map, 6000),
+    "round-trip": (one_at_a_time, 400),
+    "keyed": (keyed, 1500),
 }
 
 
-async def measure(case):
+async def take_turns(case):
+    """Print the microseconds for each task of one turn, for every line that is read."""
     run, count = CASES[case]
     with tempfile.TemporaryDirectory() as folder:
         async with Runtime("local", cores=CORES, record=folder if case == "keyed" else None) as rt:
-            await run(rt, 1000)
-            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            before = cpu_seconds(family)
             await run(rt, count)
-            print((cpu_seconds(family) - before) / count * 1e6)
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            print("ready", flush=True)
+            while await asyncio.to_thread(sys.stdin.readline):
+                before = cpu_seconds(family)
+                await run(rt, count)
+                print((cpu_seconds(family) - before) / count * 1e6, flush=True)
+
+
+@contextlib.contextmanager
+def started(checkout, case):
+    env = os.environ | {"PYTHONPATH": str(checkout.absolute() / "src")}
+    argv = [sys.executable, __file__, "--take-turns", case]
+    with subprocess.Popen(argv, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        yield process
 
 
 def compare(other, rounds, cases):
     print("| Case | Other | This | Ratio |\n|---|---|---|---|")
     for case in cases:
-        costs = {Path(other): [], Path(__file__).parent.parent: []}
-        for number in range(rounds):
-            for checkout in list(costs)[:: -1 if number % 2 else 1]:
-                env = os.environ | {"PYTHONPATH": str(checkout.absolute() / "src")}
-                argv = [sys.executable, __file__, "--measure", case]
-                costs[checkout].append(float(subprocess.check_output(argv, env=env)))
-        theirs, ours = map(statistics.median, costs.values())
-        print(f"| {case} | {theirs:.1f} µs | {ours:.1f} µs | {ours / theirs:.2f} |")
+        theirs, ours = [], []
+        for _ in range(rounds):
+            with started(Path(other), case) as old, started(Path(__file__).parent.parent, case) as new:
+                for process, costs in [(old, theirs), (new, ours)] * TURNS:
+                    print(file=process.stdin, flush=True)
+                    costs.append(float(process.stdout.readline()))
+        before, after = statistics.median(theirs), statistics.median(ours)
+        print(f"| {case} | {before:.1f} µs | {after:.1f} µs | {after / before:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "--measure":
-        asyncio.run(measure(sys.argv[2]))
+    if sys.argv[1] == "--take-turns":
+        asyncio.run(take_turns(sys.argv[2]))
     else:
-        compare(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 9, sys.argv[3:] or CASES)
+        compare(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 7, sys.argv[3:] or CASES)

@@ -153,7 +153,7 @@ class FunctionRunner:
                     values.dumps(Call(deliver, value, notices, notes), self._settings, HomewardPickler),
                     False,
                 )
-            if values.is_plain(value):
+            if values.is_plain(value) or values.has_plain_members(value):
                 return ended, 0, pickle.dumps(value, PROTOCOL), False
             payload = values.dumps(value, self._settings, HomewardPickler)
         except BaseException as error:

@@ -6,6 +6,8 @@ singletons   objects of which each process has its own, and that go by name
 generators   the kinds of random generators, and their states
 bytecode     the names that a piece of code uses
 guards       telling cheaply that something would pickle as it did before
+modes        logging, warnings and numeric modes
+state        what a task brings of the state of the user's modules
 places       addresses of the variables inside a module
 notices      warnings, from either side, that are given once
 """

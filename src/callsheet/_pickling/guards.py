@@ -2,16 +2,19 @@
 
 Pickling a script's function, or following what it reaches, is slow, and remembering the result by identity
 gives wrong answers once a global changes. So whatever was read on the way is noted in a guard, and the
-result is used again only while each of those reads gives what it gave. The reads are callables written in
-C, so a check costs tens of nanoseconds for each.
+result is used again only while each of those reads gives what it gave.
+
+Every task pays for four such checks. So a guard's reads are compiled into one expression, as `dataclasses`
+compiles an `__eq__`, which takes a third of the time of a loop over them. Only the fixed templates in this
+file go into its source; names and values are passed to it.
 """
 
 import sys
-from collections.abc import Callable, Mapping
-from functools import partial
-from operator import call, is_
+from collections.abc import Callable, Mapping, Sized
+from functools import lru_cache, partial
+from operator import itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES
 
@@ -27,57 +30,90 @@ _IMMUTABLE_BY_NAME = frozenset(
 )
 _NAMED = FunctionType | BuiltinFunctionType | type
 _MOST_CAPTURES = 256
+_SHAPES_KEPT = 128
+_CHECKS_IN_AN_EXPRESSION = 32  # the compiler's time grows with the square of this
+
+_Check: TypeAlias = tuple[str, tuple[object, ...]]
+"""A template for an expression, and the operands that go into it."""
 
 
 class Guard:
-    __slots__ = ("_equal", "_equal_reads", "_same", "_same_reads")
+    __slots__ = ("_checks", "_test")
 
     def __init__(self) -> None:
-        self._same_reads: list[Callable[[], object]] = []
-        self._same: list[object] = []
-        self._equal_reads: list[Callable[[], object]] = []
-        self._equal: list[object] = []
+        # Keyed by the identity of all that it holds, so that a read which is noted twice is checked once.
+        self._checks: dict[tuple[object, ...], _Check] = {}
+        self._test: Callable[[], bool] | None = None
 
     def holds(self) -> bool:
+        if (test := self._test) is None:
+            # Sorted, so that most parts of a long guard have the same shape and are compiled once.
+            test = self._test = _test_of(sorted(self._checks.values(), key=itemgetter(0)))
         try:
-            return (
-                all(map(is_, map(call, self._same_reads), self._same))
-                and list(map(call, self._equal_reads)) == self._equal
-            )
+            return test()
         except Exception:
             return False  # such as a cell that has been emptied; whoever reads it next will say so
 
+    def item(self, table: Mapping[Any, Any], key: object) -> Any:
+        """Return an item or `Absent`, which must stay that very object."""
+        self._add("{}.get({}, Absent) is {}", table, key, value := table.get(key, Absent))
+        return value
+
+    def attribute(self, owner: object, name: str) -> Any:
+        """Return an attribute or `Absent`, which must stay that very object."""
+        self._add("getattr({}, {}, Absent) is {}", owner, name, value := getattr(owner, name, Absent))
+        return value
+
+    def length(self, container: Sized) -> int:
+        """Return a length, which must stay as it is."""
+        self._add("len({}) == {}", container, length := len(container))
+        return length
+
     def same(self, read: Callable[..., Any], *args: object) -> Any:
         """Return `read(*args)`, which must go on giving that very object."""
-        self._same.append(value := read(*args))
-        self._same_reads.append(partial(read, *args) if args else read)
+        self._add("{}() is {}", partial(read, *args) if args else read, value := read(*args))
         return value
 
     def equal(self, read: Callable[..., Any], *args: object) -> Any:
         """Return `read(*args)`, which must go on giving an equal one."""
-        self._equal.append(value := read(*args))
-        self._equal_reads.append(partial(read, *args) if args else read)
+        self._add("{}() == {}", partial(read, *args) if args else read, value := read(*args))
         return value
 
     def equal_list(self, owner: object, name: str) -> None:
         """A list must go on holding what it holds now."""
-        self._equal.append(list(getattr(owner, name)))
-        self._equal_reads.append(partial(getattr, owner, name))
-
-    def item(self, table: Mapping[str, Any], name: str) -> Any:
-        return self.same(table.get, name, Absent)
+        self._add("getattr({}, {}) == {}", owner, name, list(getattr(owner, name)))
 
     def include(self, other: "Guard") -> None:
-        self._same_reads += other._same_reads
-        self._same += other._same
-        self._equal_reads += other._equal_reads
-        self._equal += other._equal
+        self._checks |= other._checks
+        self._test = None
+
+    def _add(self, template: str, *operands: object) -> None:
+        self._checks[template, *map(id, operands)] = template, operands
+        self._test = None
+
+
+def _test_of(checks: list[_Check]) -> Callable[[], bool]:
+    most = _CHECKS_IN_AN_EXPRESSION
+    if len(checks) > most:
+        parts = [_test_of(checks[start : start + most]) for start in range(0, len(checks), most)]
+        return lambda: all(part() for part in parts)
+    make_test = _compile(tuple(template for template, _ in checks))
+    return make_test(*(operand for _, operands in checks for operand in operands))
+
+
+@lru_cache(_SHAPES_KEPT)
+def _compile(templates: tuple[str, ...]) -> Callable[..., Callable[[], bool]]:
+    """Return a function that takes the operands of all the templates, and makes a test of them."""
+    expression = " and ".join([*templates, "True"])
+    names = [f"v{number}" for number in range(expression.count("{}"))]
+    source = f"lambda {', '.join(names)}: lambda: {expression.format(*names)}"
+    return eval(source, {"Absent": Absent})  # type: ignore[no-any-return]
 
 
 def guard_of(root: object) -> Guard | None:
     """Return a guard that holds while `root` would pickle as it does now; None if it can change in place."""
     guard = Guard()
-    if guard.equal(len, _PICKLE_BY_VALUE_MODULES):
+    if guard.length(_PICKLE_BY_VALUE_MODULES):
         return None
     found: list[Any] = [root]
     opened: set[object] = set()
@@ -93,7 +129,7 @@ def guard_of(root: object) -> Guard | None:
                 return None
             if vars(value).get("__package__") and not counts_modules:
                 counts_modules = True
-                guard.equal(sys.modules.__len__)  # cloudpickle also imports the submodules that are loaded
+                guard.length(sys.modules)  # cloudpickle also imports the submodules that are loaded
         elif (isinstance(value, _NAMED) or is_wrapper(value)) and _guard_name(guard, value):
             continue
         elif kind is MethodType or kind is BuiltinFunctionType:
@@ -126,18 +162,18 @@ def _guard_name(guard: Guard, value: Any) -> bool:
 
 
 def _captured_by(fn: FunctionType, guard: Guard) -> list[object]:
-    uses = uses_of(guard.same(getattr, fn, "__code__"))
+    uses = uses_of(guard.attribute(fn, "__code__"))
     if uses.looks_up_by_name:
         return [[]]  # which nothing can guard
     found = [guard.item(fn.__globals__, name) for name in {chain[0] for chain in uses.globals}]
-    found.append(guard.same(getattr, fn, "__defaults__"))
+    found.append(guard.attribute(fn, "__defaults__"))
     for cell in fn.__closure__ or ():
         try:
-            found.append(guard.same(getattr, cell, "cell_contents"))
+            found.append(guard.attribute(cell, "cell_contents"))
         except ValueError:
             return [[]]  # not assigned yet
-    for table in (guard.same(getattr, fn, "__kwdefaults__"), fn.__dict__):
+    for table in (guard.attribute(fn, "__kwdefaults__"), fn.__dict__):
         if table is not None:
-            guard.equal(len, table)
+            guard.length(table)
             found += [guard.item(table, name) for name in table]
     return found

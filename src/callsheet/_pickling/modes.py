@@ -44,8 +44,11 @@ def _write_decimal(decimal: Any, value: Any) -> None:
     decimal.setcontext(decimal.Context(**dict(zip(_DECIMAL_FIELDS, value[0], strict=True)), traps=traps))
 
 
-def _probe_decimal(decimal: Any) -> object:
-    return _decimal_fields(context := decimal.getcontext()), context.traps.copy()
+def _guard_decimal(guard: Guard, decimal: Any) -> None:
+    # By value, since each of an event loop's tasks may have a context of its own.
+    current, before = decimal.getcontext, decimal.getcontext().copy()
+    fields = _decimal_fields(before)
+    guard.same(lambda: _decimal_fields(now := current()) == fields and now.traps == before.traps)
 
 
 def _read_style(matplotlib: Any) -> object:
@@ -86,7 +89,6 @@ MODES = {
         _read_decimal,
         _write_decimal,
         ((28, "ROUND_HALF_EVEN", -999999, 999999, 1, 0), ["DivisionByZero", "InvalidOperation", "Overflow"]),
-        probe=_probe_decimal,
     ),
     "numpy.seterr": Mode(
         "numpy",
@@ -122,10 +124,19 @@ MODES = {
         "matplotlib", _read_style, _write_style, {}, False, lambda m: list(dict.values(m.rcParams))
     ),
 }
-# Read by `guard_modes` without a call into Python, since every task pays for them.
+# Every task pays for these, so `guard_modes` reads them without a call into Python.
 _BUILT_IN_READS: dict[str, Callable[[], object]] = {
     "the recursion limit": sys.getrecursionlimit,
     "the limit on an integer's digits": sys.get_int_max_str_digits,
+}
+_ATTRIBUTES = {
+    "the writing of bytecode": (sys, "dont_write_bytecode"),
+    "logging.disable": (logging.root.manager, "disable"),
+}
+# From NumPy 2.1 each is a context variable, which gets a new object at every change.
+_CONTEXT_VARIABLES = {
+    "numpy.seterr": ("numpy._core._ufunc_config", "_extobj_contextvar"),
+    "numpy.set_printoptions": ("numpy._core.printoptions", "format_options"),
 }
 
 
@@ -150,13 +161,21 @@ def guard_modes(mark: int) -> Guard:
     """Return a guard that holds until a mode changes. `mark` is a negative number of the caller's own."""
     guard = Guard()
     for name, mode, module in loaded_modes():
-        guard.equal(_BUILT_IN_READS.get(name) or partial(mode.probe or mode.read, module))
+        home, variable_name = _CONTEXT_VARIABLES.get(name, ("", ""))
+        if variable := getattr(sys.modules.get(home), variable_name, None):
+            guard.same(variable.get)
+        elif mode.module == "decimal":
+            _guard_decimal(guard, module)
+        elif name in _ATTRIBUTES:
+            guard.attribute(*_ATTRIBUTES[name])
+        else:
+            guard.equal(_BUILT_IN_READS.get(name) or partial(mode.probe or mode.read, module))
     guard.equal_list(warnings, "filters")
     guard.equal_list(logging.root, "handlers")
     guard.equal_list(logging, "_handlerList")
     # Setting any logger's level empties the root's cache of answers, and so takes the mark out of it.
     logging.root.isEnabledFor(mark)
-    guard.equal(logging.root._cache.__contains__, mark)  # type: ignore[attr-defined]
+    guard.item(logging.root._cache, mark)  # type: ignore[attr-defined]
     return guard
 
 
@@ -165,7 +184,7 @@ class Modes:
 
     def __init__(self) -> None:
         self.guard = guard_modes(-1)
-        self.guard.equal(sys.modules.__len__)
+        self.guard.length(sys.modules)
         for module in {mode.module for mode in MODES.values()} & sys.modules.keys():
             if not _is_ready(sys.modules[module]):  # another thread is importing it
                 self.guard.equal(_is_ready, sys.modules[module])

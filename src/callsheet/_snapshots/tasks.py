@@ -61,6 +61,8 @@ class FunctionSnapshot(NamedTuple):
     """Holds while this snapshot is true. None if the function has something that can change in place."""
     classes: list[type]
     """Those that must stay alive for results and exceptions to refer to."""
+    shares_nothing: bool
+    """Whether it reaches no list or dictionary that could also be an argument."""
 
 
 class Arguments(NamedTuple):
@@ -98,10 +100,15 @@ class Snapshots:
         guard = guard_of(fn)
         pickled = self._pickle(fn, lambda: "Its function")
         cargo = self._cargo_for(pickled.findings.roots)
-        if wrapped := self._with_company(fn, pickled, [cargo], [pickled.findings]):
+        # With a guard it holds no list or dictionary, so it can share an object only with what travels.
+        may_share = guard is None or bool(cargo.groups)
+        if may_share and (wrapped := self._with_company(fn, pickled, [cargo], [pickled.findings])):
             pickled, guard = self._pickle(wrapped, lambda: "Its function"), None
         parcel = self._parcel(pickled.payload, (cargo,))
-        snapshot = FunctionSnapshot(fn, parcel, pickled, guard, pickled.findings.classes + cargo.classes)
+        classes = pickled.findings.classes + cargo.classes
+        snapshot = FunctionSnapshot(
+            fn, parcel, pickled, guard, classes, shares_nothing=guard is not None and not cargo.holds_objects
+        )
         if guard is not None and len(pickled.payload) <= self._settings.send_ahead_bytes:
             guard.include(cargo.reach.guard)
             if len(self._functions) >= _KEPT:
@@ -115,7 +122,7 @@ class Snapshots:
         if kwargs is None and not args:
             return b""
         for value in args if kwargs is None else (*args, *kwargs.values()):
-            if not values.is_plain(value):
+            if not (values.is_plain(value) or (function.shares_nothing and values.has_plain_members(value))):
                 return self._arguments(function, args, kwargs)
         return pickle.dumps((args, kwargs), PROTOCOL)
 

@@ -24,6 +24,7 @@ _WITHOUT_IDENTITY = (
     *(type, ModuleType, CodeType, CellType, BuiltinFunctionType, MethodType),
 )
 _MOST_SEARCHED = 10_000
+_REBUILDERS = ("cloudpickle.cloudpickle", "callsheet._pickling.picklers")
 
 ANY_MODULE: Chain = ("*",)
 """The root of code that imports a module whose name is computed."""
@@ -98,6 +99,8 @@ class OutboundPickler(CodePickler):
         return reduced
 
     def reduce_function(self, fn: FunctionType) -> Any:
+        if fn.__globals__.get("__name__") in _REBUILDERS:
+            return NotImplemented  # each function's pickle names six of these, so skip looking them up
         reduced = super().reduce_function(fn)
         if reduced is NotImplemented or not isinstance(reduced[2], tuple):
             return reduced

@@ -64,7 +64,7 @@ class Reach:
             if self._work:
                 self._catch_up()
                 self._walk()
-            self.edition = self.guard.same(getattr, catalog, "edition")
+            self.edition = self.guard.attribute(catalog, "edition")
 
     def _catch_up(self) -> None:
         for source in catalog.refresh():
@@ -91,7 +91,7 @@ class Reach:
         """Return the globals that a full name leads to at once."""
         if chain == ANY_MODULE:
             self.imports_by_name = True
-            self.guard.equal(sys.modules.__len__)
+            self.guard.length(sys.modules)
             return [place for each in catalog.loaded() for place in self._follow(tuple(each.name.split(".")))]
         name, rest = chain[0], chain[1:]
         reached: list[Place] = []
@@ -103,7 +103,7 @@ class Reach:
                 return [*reached, self._follow_unloaded((*name.split("."), *rest))]
             members = self._members(source)
             if not rest:
-                self.guard.equal(len, members)
+                self.guard.length(members)
                 names = dict.fromkeys([*members, *source.syntax.statements])  # also those that were deleted
                 return reached + [self._global(source, each) for each in names if not _is_dunder(each)]
             step, inner = rest[0], f"{name}.{rest[0]}"
@@ -173,7 +173,7 @@ class Reach:
     def _class(self, source: Source, place: Place, cls: type) -> None:
         related = (*cls.__bases__, type(cls))
         self._go_on(place, [_full_name(each) for each in related if each.__module__ != "__main__"])
-        self.guard.equal(len, vars(cls))
+        self.guard.length(vars(cls))
         if source.text and b"__subclasses__" in source.text:
             subclasses = self.guard.equal(type.__subclasses__, cls)
             self._go_on(place, [_full_name(each) for each in subclasses if each.__module__ != "__main__"])
@@ -193,9 +193,9 @@ class Reach:
         if isinstance(layer, FunctionType):
             maker = home_of(layer) or ""
             if is_users(maker):
-                self.uses.append(uses_of(code := self.guard.same(getattr, layer, "__code__")))
+                self.uses.append(uses_of(code := self.guard.attribute(layer, "__code__")))
                 self._go_on(place, roots_of(layer, maker))
-                self.guard.equal(len, vars(layer))
+                self.guard.length(vars(layer))
                 steps += ["__defaults__", "__kwdefaults__"]
                 if (its_source := catalog.source(maker)) and its_source.contents is not None:
                     self.edited_code[place] = code
@@ -215,7 +215,7 @@ class Reach:
             elif is_users(maker) and not _is_in_place(inner, layer):
                 self._part(catalog.source(maker) or source, (*place, step), layer, source)
         if is_dispatcher(layer):
-            self.guard.equal(len, layer.registry)
+            self.guard.length(layer.registry)
             self._variable(source, (*place, REGISTRY), dict(layer.registry))
 
     def _part(self, maker: Source, place: Place, owner: Any, source: Source | None = None) -> None:
@@ -232,7 +232,7 @@ class Reach:
         if step.startswith(CELL):
             self.guard.same(member, owner, step)
         else:
-            self.guard.same(getattr, owner, step, Absent)
+            self.guard.attribute(owner, step)
 
     def _is_cache(self, source: Source, place: Place, value: object) -> bool:
         if found := is_cache(source, place, value):
