@@ -6,13 +6,17 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Tests start hundreds of interpreters, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint explore soak bench bytecode
+.PHONY: demo test test-core test-all lint explore soak bench bytecode
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/ensemble.py
 
 test: $(VENV)/.has-dev bytecode
 	$(BIN)/pytest -m "not heavy" --numprocesses 4 --dist worksteal
+
+test-core: $(VENV)/.has-dev bytecode
+	$(BIN)/pytest -m "not heavy" --numprocesses 4 --dist worksteal --ignore tests/on_dragon \
+		$(addprefix --ignore tests/,test_rhapsody.py test_notebook.py records/test_report.py)
 
 test-all: $(VENV)/.has-dev-all test
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadgroup

@@ -32,8 +32,8 @@ def test_runtime_leaves_no_handlers_logging_files_or_listeners(run_script):
             from callsheet import Runtime, Task
             async with Runtime(cores=2) as rt:
                 await rt.spawn(Task(print, ranks=2))
-                family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-                print(look() == before, [port for process in family for port in process.net_connections()])
+                family = [os.getpid(), *(each.pid for each in psutil.Process().children(recursive=True))]
+                print(look() == before, [port for port in psutil.net_connections() if port.pid in family])
             print(sorted({"dragon", "rich", "click", "sqlite3", "hypothesis", "trio"} & sys.modules.keys()))
         asyncio.run(main())
     """)

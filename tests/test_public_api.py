@@ -65,7 +65,9 @@ def describe(name, value):
     for member in members(value):
         found = inspect.getattr_static(value, member, None)
         prefix = "async " if inspect.iscoroutinefunction(found) else ""
-        yield f"{prefix}{name}.{member}{signature(found) if inspect.isfunction(found) else ''}"
+        # A fixture is a function only before pytest 8.4, and is never called by its user.
+        is_called = inspect.isfunction(found) and not hasattr(found, "_pytestfixturefunction")
+        yield f"{prefix}{name}.{member}{signature(found) if is_called else ''}"
 
 
 def public_api():
