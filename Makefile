@@ -16,7 +16,7 @@ test: $(VENV)/.has-dev bytecode
 
 test-core: $(VENV)/.has-dev bytecode
 	$(BIN)/pytest -m "not heavy" --numprocesses 4 --dist worksteal --ignore tests/on_dragon \
-		$(addprefix --ignore tests/,test_rhapsody.py test_notebook.py records/test_report.py)
+		$(addprefix --ignore tests/,integrations/test_rhapsody.py engine/test_notebook.py cli/test_report.py)
 
 test-all: $(VENV)/.has-dev-all test
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadgroup
@@ -27,7 +27,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 
 explore: $(VENV)/.has-testing bytecode
-	$(BIN)/python tests/explore_long.py
+	$(BIN)/python tests/testing/explore_long.py
 
 soak: $(VENV)/.has-base bytecode
 	$(BIN)/python tests/soak.py

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
-from callsheet.statemachine.resources import Host
-from callsheet.statemachine.settings import Settings
+from callsheet._model.resources import Host
+from callsheet._model.settings import Settings
 
 T = TypeVar("T")
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from callsheet._model.facts import StreamName
+from callsheet._model.failure.hints import Hint, HintFinder, Weight
+from callsheet._model.requests import Job, Launch
+from callsheet._model.transcript import Transcript
 from callsheet.actors.actor import Actor, Stage, expect
 from callsheet.actors.messages import Collect, OutputGrew, Seal, Sealed
-from callsheet.statemachine.clues import Clue, ClueFinder, Weight
-from callsheet.statemachine.facts import StreamName
-from callsheet.statemachine.transcript import Transcript
-from callsheet.statemachine.work import Job, Launch
 
 Tap: TypeAlias = Callable[[Launch, int, StreamName, bytes], None]
 """Gets all output, unbounded, and then empty bytes for each stream that had any."""
@@ -17,7 +17,7 @@ Tap: TypeAlias = Callable[[Launch, int, StreamName, bytes], None]
 class _Open(NamedTuple):
     launch: Launch
     transcript: Transcript
-    finders: dict[tuple[int, StreamName], ClueFinder]
+    finders: dict[tuple[int, StreamName], HintFinder]
 
 
 class Collector(Actor):
@@ -54,7 +54,7 @@ class Collector(Actor):
         transcript.append(rank, stream, data, self._stage.now())
         if launch.reports_by_output:
             if (rank, stream) not in finders:
-                finders[rank, stream] = ClueFinder(self.settings.line_bytes)
+                finders[rank, stream] = HintFinder(self.settings.line_bytes)
             finders[rank, stream].feed(data)
         for tap in self._taps:
             tap(launch, rank, stream, data)
@@ -68,17 +68,17 @@ class Collector(Actor):
         for tap in self._taps:
             for rank, stream in transcript.streams:
                 tap(launch, rank, stream, b"")
-        clues: dict[int, Clue] = {}
+        hints: dict[int, Hint] = {}
         # "stderr" sorts first, and so wins a tie.
         for (rank, stream), finder in sorted(finders.items(), key=lambda item: item[0]):
-            clue = finder.finish()
+            hint = finder.finish()
             if (
-                clue
-                and clue.weight is Weight.TROUBLE
+                hint
+                and hint.weight is Weight.TROUBLE
                 and stream == "stdout"
                 and transcript.last(rank, "stderr", 1)
             ):
                 continue  # results often speak of errors and failures, so stderr's last line is likelier
-            if clue is not None and (rank not in clues or clue.weight > clues[rank].weight):
-                clues[rank] = clue
-        self._stage.monitor.tell(Sealed(message.attempt, transcript, clues))
+            if hint is not None and (rank not in hints or hint.weight > hints[rank].weight):
+                hints[rank] = hint
+        self._stage.monitor.tell(Sealed(message.attempt, transcript, hints))

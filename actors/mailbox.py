@@ -22,7 +22,7 @@ class Mailbox:
 
     tell: Callable[[Any], None]
 
-    def __init__(self, actor: Actor, office: "PostOffice") -> None:
+    def __init__(self, actor: Actor, office: "Dispatcher") -> None:
         self.actor = actor
         self._office = office
         self.tell = self.open_batch
@@ -33,7 +33,7 @@ class Mailbox:
             self.tell = batch.append
 
 
-class PostOffice:
+class Dispatcher:
     """Delivers batches in the order they were begun. `wake` asks for a call of `deliver`."""
 
     def __init__(self, wake: Callable[[], None]) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from callsheet.statemachine.blame import Verdict
-from callsheet.statemachine.clues import Clue
-from callsheet.statemachine.facts import StreamName, Usage
-from callsheet.statemachine.transcript import Transcript
-from callsheet.statemachine.work import Launch
+from callsheet._model.facts import StreamName, Usage
+from callsheet._model.failure.blame import Verdict
+from callsheet._model.failure.hints import Hint
+from callsheet._model.requests import Launch
+from callsheet._model.transcript import Transcript
 
 # To a task
 
@@ -59,7 +59,7 @@ class UpstreamEnded(NamedTuple):
     """Its position among the task's dependencies."""
 
 
-class Recalled(NamedTuple):
+class CacheAnswered(NamedTuple):
     """A record has been consulted. Unless it had the task's value, the task is to run."""
 
     task: int
@@ -78,7 +78,7 @@ class Schedule(NamedTuple):
     pass
 
 
-class ReviewLanes(NamedTuple):
+class ReviewCoreQueues(NamedTuple):
     pass
 
 
@@ -144,7 +144,7 @@ class KillUnconfirmed(NamedTuple):
 class Sealed(NamedTuple):
     attempt: int
     transcript: Transcript | None
-    clues: dict[int, Clue]
+    hints: dict[int, Hint]
 
 
 # To the reaper

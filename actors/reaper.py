@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from signal import SIGKILL, SIGTERM, valid_signals
 
+from callsheet._model.requests import Inspect, Job, Launch, Signal
 from callsheet.actors.actor import Actor, Stage, Timer, expect
 from callsheet.actors.messages import (
     Answered,
@@ -15,7 +16,6 @@ from callsheet.actors.messages import (
     LingerExpired,
     Stop,
 )
-from callsheet.statemachine.work import Inspect, Job, Launch, Signal
 
 
 class _Phase(IntEnum):

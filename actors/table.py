@@ -3,12 +3,12 @@
 from collections.abc import Callable, Container
 from typing import Any
 
+from callsheet._model.failure.blame import Verdict
+from callsheet._model.requests import Job
 from callsheet.actors.actor import Actor, Stage, handler_name
 from callsheet.actors.messages import AskStacks, Cancel
 from callsheet.actors.task import TaskActor
-from callsheet.statemachine.blame import Verdict
 from callsheet.statemachine.lifecycle import Trigger
-from callsheet.statemachine.work import Job
 
 
 class TaskTable(Actor):

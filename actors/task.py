@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from callsheet._model.attempt import Attempt
+from callsheet._model.facts import Usage
+from callsheet._model.failure.blame import Verdict
+from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._model.failure.wording import deserves_retry
+from callsheet._model.requests import Job, Launch
+from callsheet._model.resources import Slot
+from callsheet._model.transcript import Transcript
 from callsheet.actors.actor import Timer
 from callsheet.actors.messages import (
     AskStacks,
     Began,
+    CacheAnswered,
     Cancel,
     DelayExpired,
     Dropped,
     Ended,
     OutputGrew,
-    Recalled,
     Survey,
     UpstreamEnded,
 )
-from callsheet.statemachine.blame import Verdict
-from callsheet.statemachine.facts import StreamName, Usage
-from callsheet.statemachine.failures import Failure, FailureKind
 from callsheet.statemachine.lifecycle import TERMINAL, State, Trigger, step
-from callsheet.statemachine.reports import deserves_retry
-from callsheet.statemachine.resources import Slot
-from callsheet.statemachine.transcript import Transcript
-from callsheet.statemachine.work import Job, Launch
 
 if TYPE_CHECKING:
     from callsheet.actors.table import TaskTable
@@ -36,41 +37,6 @@ Listener: TypeAlias = Callable[["TaskActor"], None]
 
 _KEPT_BYTES = 1024  # dropping less than this is not worth the copy of the job
 _NEW, _START, _SUCCEED = State.NEW, Trigger.START, Trigger.SUCCEED
-
-
-@dataclass(frozen=True, slots=True)
-class Attempt:
-    """One run of a task. `hosts` is by rank; times are None for what has not happened."""
-
-    number: int
-    hosts: tuple[str, ...]
-    started: float | None
-    ended: float | None
-    failures: tuple[Failure, ...]
-    _transcript: Transcript | None = field(repr=False, compare=False)
-
-    @property
-    def failure(self) -> Failure | None:
-        """The root cause."""
-        return self.failures[0] if self.failures else None
-
-    @property
-    def stdout(self) -> str:
-        """Every rank's standard output, in rank order."""
-        return "".join(self.output(rank, "stdout") for rank in range(len(self.hosts) or 1))
-
-    @property
-    def stderr(self) -> str:
-        """Every rank's standard error, in rank order."""
-        return "".join(self.output(rank, "stderr") for rank in range(len(self.hosts) or 1))
-
-    def output(self, rank: int = 0, stream: StreamName = "stdout") -> str:
-        """Return what one rank wrote to one stream."""
-        if stream not in ("stdout", "stderr"):
-            raise ValueError(f"stream must be 'stdout' or 'stderr', not {stream!r}.")
-        if self.hosts and rank not in range(len(self.hosts)):
-            raise ValueError(f"There is no rank {rank!r}. The ranks are 0 to {len(self.hosts) - 1}.")
-        return self._transcript.text(rank, stream) if self._transcript else ""
 
 
 class KeptValue:
@@ -88,7 +54,7 @@ class Dependencies:
     inputs: int = 0
     missing: int = 0
     consult: Callable[[TaskActor], bool] | None = None
-    """Asked once they are all DONE. If it returns True, the task waits on for `Recalled`."""
+    """Asked once they are all DONE. If it returns True, the task waits on for `CacheAnswered`."""
     kept: tuple[KeptValue, ...] = ()
 
     @property
@@ -190,7 +156,7 @@ class TaskActor:
         if not self.dependencies.missing:
             self.table.submit(self)
 
-    def on_recalled(self, message: Recalled) -> None:
+    def on_cache_answered(self, message: CacheAnswered) -> None:
         if message.found:
             now = self.table.stage.now()
             self._set_value(message.value)

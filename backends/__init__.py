@@ -2,12 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from callsheet.statemachine.lazy import lazy_exports
+from callsheet._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from callsheet.backends.base import Backend
-    from callsheet.backends.invocation import Invocation
-    from callsheet.statemachine.facts import (
+    from callsheet._model.facts import (
         Alive,
         Exited,
         HostLost,
@@ -19,8 +17,10 @@ if TYPE_CHECKING:
         Progressed,
         Started,
     )
-    from callsheet.statemachine.resources import Host, Slot
-    from callsheet.statemachine.work import Abandon, Inspect, Launch, Ping, Program, Signal
+    from callsheet._model.requests import Abandon, Inspect, Launch, Ping, Program, Signal
+    from callsheet._model.resources import Host, Slot
+    from callsheet.backends.base import Backend
+    from callsheet.backends.invocation import Invocation
 
 __all__ = [
     "Backend",
@@ -53,9 +53,9 @@ if not TYPE_CHECKING:
         {
             "callsheet.backends.base": "Backend",
             "callsheet.backends.invocation": "Invocation",
-            "callsheet.statemachine.facts": "Alive Exited HostLost HostUp Inspected LaunchFailed Lost Output "
+            "callsheet._model.facts": "Alive Exited HostLost HostUp Inspected LaunchFailed Lost Output "
             "Progressed Started",
-            "callsheet.statemachine.resources": "Host Slot",
-            "callsheet.statemachine.work": "Abandon Inspect Launch Ping Program Signal",
+            "callsheet._model.resources": "Host Slot",
+            "callsheet._model.requests": "Abandon Inspect Launch Ping Program Signal",
         },
     )

@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
+from callsheet._model.facts import Exited, Fact, HostLost, Lost
+from callsheet._model.requests import Abandon, Inspect, Launch, Ping, Plan, Signal
+from callsheet._model.resources import Host
+from callsheet._model.settings import Settings
 from callsheet.actors.actor import Actor, Address
 from callsheet.actors.messages import BackendBroke
-from callsheet.backends.reactor import Reactor
-from callsheet.statemachine.facts import Exited, Fact, HostLost, Lost
-from callsheet.statemachine.resources import Host
-from callsheet.statemachine.settings import Settings
-from callsheet.statemachine.work import Abandon, Inspect, Launch, Ping, Plan, Signal
+from callsheet.backends.system.reactor import Reactor
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -37,7 +37,7 @@ class Backend(Actor):
     """Whether handlers run on a thread of their own. Set it to False only if none ever waits."""
 
     _lookahead: float = 0.0
-    """For backends with lanes: the seconds after which a lane without news counts as stuck."""
+    """For backends with core queues: the seconds after which a core queue without news counts as stuck."""
 
     def start(self) -> Sequence[Host]:
         """Get ready, and return the hosts. This may block. It is called again if the runtime restarts."""

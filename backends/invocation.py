@@ -6,16 +6,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from callsheet.backends.node import context, once
-from callsheet.backends.node.boot import python_argv
-from callsheet.backends.node.testimony import Testimony
-from callsheet.backends.protocol import Setup
-from callsheet.backends.reactor import Reactor
-from callsheet.backends.results import opened
-from callsheet.statemachine.facts import Exited, Problem
-from callsheet.statemachine.failures import FailureKind
-from callsheet.statemachine.settings import Settings
-from callsheet.statemachine.work import Launch, Parcel
+from callsheet._model.facts import Exited, Problem
+from callsheet._model.failure.failures import FailureKind
+from callsheet._model.requests import Launch, PackedFunction
+from callsheet._model.settings import Settings
+from callsheet.backends.node.agent.probe_reader import ProbeReader
+from callsheet.backends.node.worker import context, once
+from callsheet.backends.system.python import python_argv
+from callsheet.backends.system.reactor import Reactor
+from callsheet.backends.wire.messages import Setup
+from callsheet.backends.wire.results import opened
 
 
 class Invocation:
@@ -30,7 +30,7 @@ class Invocation:
     ) -> None:
         job, program, options = launch.job, launch.program, launch.job.options
         self._attempt, self._rank, self._is_function = launch.attempt, rank, program is None
-        self._testimony = Testimony(reactor, settings, -1, 0, is_program=False)
+        self._testimony = ProbeReader(reactor, settings, -1, 0, is_program=False)
         self._temporary = tempfile.TemporaryDirectory(
             prefix="callsheet-", dir=folder and Path(folder).absolute()
         )
@@ -47,7 +47,7 @@ class Invocation:
         )
         if program is None:
             parcel = job.plan.function
-            assert isinstance(parcel, Parcel)
+            assert isinstance(parcel, PackedFunction)
             run = (
                 launch.attempt,
                 None,

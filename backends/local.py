@@ -4,13 +4,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from callsheet.backends.agent_process import AgentProcess
-from callsheet.backends.agents import AgentBackend
-from callsheet.backends.allocation import this_host
-from callsheet.backends.protocol import Greeting, ReservePort
-from callsheet.backends.rendezvous import Sponsor
-from callsheet.backends.wire import Channel, WireError
-from callsheet.statemachine.facts import (
+from callsheet._model.facts import (
     Alive,
     Exited,
     Fact,
@@ -21,8 +15,14 @@ from callsheet.statemachine.facts import (
     Started,
     Withdrawn,
 )
-from callsheet.statemachine.resources import Host
-from callsheet.statemachine.work import Abandon, Launch, Ping, Plan, Recall
+from callsheet._model.requests import Abandon, Launch, Ping, Plan, Withdraw
+from callsheet._model.resources import Host
+from callsheet.backends.agents.backend import AgentBackend
+from callsheet.backends.agents.rendezvous import Sponsor
+from callsheet.backends.node.start import AgentProcess
+from callsheet.backends.system.allocation import this_host
+from callsheet.backends.wire.frames import Channel, WireError
+from callsheet.backends.wire.messages import Greeting, ReservePort
 
 
 class LocalBackend(AgentBackend):
@@ -70,14 +70,14 @@ class LocalBackend(AgentBackend):
     def _obstacle(self, plan: Plan) -> str | None:
         if not plan.options.mpi:
             return None
-        from callsheet.backends.mpi import MISSING, find_mpiexec
+        from callsheet.backends.agents.mpiexec import MISSING, find_mpiexec
 
         return MISSING if find_mpiexec(plan) is None else None
 
     def _sponsor(self, launch: Launch) -> Sponsor | None:
         if not launch.job.options.mpi:
             return None
-        from callsheet.backends.mpi import MpiexecSponsor
+        from callsheet.backends.agents.mpiexec import MpiexecSponsor
 
         return MpiexecSponsor(self, launch)
 
@@ -144,7 +144,7 @@ class LocalBackend(AgentBackend):
         """Answer in place of an agent that cannot be had."""
         if type(message) in (tuple, ReservePort):
             self._route(LaunchFailed(message[0], None, str(self._start_error)))
-        elif isinstance(message, Recall):
-            self._deliver(Withdrawn((), message.lane))
+        elif isinstance(message, Withdraw):
+            self._deliver(Withdrawn((), message.core_queue))
         elif isinstance(message, Ping):
             self._deliver(Alive(message.host))

@@ -15,15 +15,15 @@ import pstats
 import random
 import time
 
+from callsheet._model.environment import Surroundings
+from callsheet._model.facts import Exited, Started
+from callsheet._model.options import Options
+from callsheet._model.requests import Job, Launch, Plan
+from callsheet._model.resources import Host, demand_of
+from callsheet._model.settings import Settings
 from callsheet.actors import Collector, Monitor, Reaper, Submitter
-from callsheet.actors.mailbox import PostOffice
+from callsheet.actors.mailbox import Dispatcher
 from callsheet.actors.table import TaskTable
-from callsheet.statemachine.environment import Surroundings
-from callsheet.statemachine.facts import Exited, Started
-from callsheet.statemachine.options import Options
-from callsheet.statemachine.resources import Host, demand_of
-from callsheet.statemachine.settings import Settings
-from callsheet.statemachine.work import Job, Launch, Plan
 
 CORES, GPUS = 64, 4
 BATCH = 20
@@ -44,7 +44,7 @@ class Cluster:
 
     def __init__(self, hosts):
         self.hosts = [Host(f"n{n}", CORES, gpus=tuple(map(str, range(GPUS)))) for n in range(hosts)]
-        self.post, self.table, self.backend, self.running = PostOffice(lambda: None), TaskTable(), self, []
+        self.post, self.table, self.backend, self.running = Dispatcher(lambda: None), TaskTable(), self, []
         self.post.open()
         actors = [self.table, Submitter(), Monitor(), Reaper(), Collector()]
         self.tasks, self.submitter, self.monitor, self.reaper, self.collector = map(self.post.mailbox, actors)

@@ -1,1 +1,1 @@
-"""Pure values and rules: the lifecycle, task descriptions, failures and blame. No I/O."""
+"""State tables, and nothing else: which moves a task, an attempt, a worker and a connection may make."""

@@ -1,14 +1,20 @@
 import ast
+import contextlib
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import settings
 
 from callsheet import Runtime
+from callsheet._cli import main
 
 # A shell starts background jobs with SIGINT ignored, which the programs that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -101,5 +107,64 @@ def project(tmp_path):
         assert result.returncode == 0, result.stderr
         run.printed, run.logged = result.stdout.splitlines()[:-1], result.stderr
         return ast.literal_eval(result.stdout.splitlines()[-1])
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "a record?#%20"
+
+
+@pytest.fixture
+def sample(folder):
+    """A copy of the record that `make_sample.py` wrote when format 1 was new."""
+    return shutil.copytree(Path(__file__).parent / "records/format-1", folder)
+
+
+class Cli:
+    def __call__(self, *args):
+        result = self._invoke(args)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    def status(self, folder, *args):
+        return json.loads(self("status", folder, "--json", *args))
+
+    def counts(self, folder, *args):
+        return {state: count for state, count in self.status(folder, *args)["counts"].items() if count}
+
+    def refusal(self, *args):
+        result = self._invoke(args)
+        assert result.exit_code == 1
+        [line] = result.output.splitlines()
+        return line
+
+    def _invoke(self, args):
+        return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+
+
+@pytest.fixture
+def cli():
+    return Cli()
+
+
+@pytest.fixture
+def on_terminal(tmp_path):
+    """Run Python with a terminal for its output, and return what the terminal got."""
+
+    def run(args, **variables):
+        ours, theirs = os.openpty()
+        env = {name: value for name, value in os.environ.items() if "COLOR" not in name}
+        env |= {"TERM": "xterm", "COLUMNS": "100", **variables}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": theirs, "stderr": theirs}
+        shown = b""
+        with subprocess.Popen([sys.executable, *args], cwd=tmp_path, env=env, **pipes) as process:
+            os.close(theirs)
+            with open(ours, "rb", buffering=0) as screen, contextlib.suppress(OSError):  # a terminal's EOF
+                while data := screen.read(4096):
+                    shown += data
+        assert process.returncode == 0, shown
+        return shown.decode()
 
     return run

@@ -37,9 +37,9 @@ KINDS = {
 OPTIONS = {"times out": {"timeout": 0.01}, "ranks": {"ranks": 2}, "fresh": {"fresh": True}}
 
 
-def work(number, kind, ledger, ballast=b""):
+def work(number, kind, bookings, ballast=b""):
     if context().rank == 0:
-        fd = os.open(ledger, os.O_WRONLY | os.O_APPEND)
+        fd = os.open(bookings, os.O_WRONLY | os.O_APPEND)
         os.write(fd, b"%d\n" % number)
         os.close(fd)
     if kind != "quiet":
@@ -52,11 +52,11 @@ def work(number, kind, ledger, ballast=b""):
     return number + len(ballast)
 
 
-def describe(number, kind, ledger):
+def describe(number, kind, bookings):
     if kind == "command":
-        return Command(["sh", "-c", 'echo $1 >>"$0"; printf $1', ledger, number])
+        return Command(["sh", "-c", 'echo $1 >>"$0"; printf $1', bookings, number])
     ballast = [bytes(200_000)] if kind == "large" else []
-    return Task(work, (number, kind, ledger, *ballast), **OPTIONS.get(kind, {}))
+    return Task(work, (number, kind, bookings, *ballast), **OPTIONS.get(kind, {}))
 
 
 async def verify(number, kind, handle):
@@ -103,13 +103,13 @@ def footprint(process):
 async def soak(total, seed):
     draw, outcomes, kills = random.Random(seed), Counter(), Counter()
     finished, numbers, sizes = array.array("b", bytes(total)), iter(range(total)), []
-    with tempfile.NamedTemporaryFile() as ledger:
+    with tempfile.NamedTemporaryFile() as bookings:
         async with Runtime("local", cores=2, grace=0.2) as rt:
 
             async def client(until):
                 for number in numbers:
                     (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
-                    handle = rt.spawn(describe(number, kind, ledger.name))
+                    handle = rt.spawn(describe(number, kind, bookings.name))
                     async with asyncio.timeout(HUNG_AFTER):
                         if kind == "cancelled":
                             await handle.wait(draw.random() * 0.05)
@@ -125,7 +125,7 @@ async def soak(total, seed):
                 await asyncio.gather(*(client(until) for _ in range(IN_FLIGHT)))
                 killer.cancel()
                 sizes.append(footprint(psutil.Process()))
-        runs = Counter(map(int, ledger))
+        runs = Counter(map(int, bookings))
     print(f"seed {seed}: {dict(outcomes)}; killed {dict(kills)}")
     for share, (memory, descriptors) in zip(("a tenth", "all"), sizes, strict=True):
         print(f"after {share}: {memory / 2**20:.1f} MiB, {descriptors} descriptors")

@@ -10,8 +10,13 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from callsheet.backends.agents import AgentBackend
-from callsheet.backends.dragon.link import Link, LinkError, Packet
+from callsheet._model.facts import Alive, Exited, HostLost, HostUp, Progressed
+from callsheet._model.features import FEATURES
+from callsheet._model.requests import Abandon, Launch, Plan, Signal
+from callsheet._model.resources import Host
+from callsheet.backends.agents.backend import AgentBackend
+from callsheet.backends.agents.rendezvous import Sponsor
+from callsheet.backends.dragon.launcher import DragonSponsor, Refusal
 from callsheet.backends.dragon.messages import (
     AgentDied,
     Casting,
@@ -21,19 +26,15 @@ from callsheet.backends.dragon.messages import (
     StandInsFailed,
     StandInsReleased,
 )
-from callsheet.backends.dragon.sponsor import DragonSponsor, Refusal
-from callsheet.backends.protocol import ModuleTexts
-from callsheet.backends.rendezvous import Sponsor
-from callsheet.backends.supervision import in_thread
-from callsheet.statemachine.facts import Alive, Exited, HostLost, HostUp, Progressed
-from callsheet.statemachine.features import FEATURES
-from callsheet.statemachine.resources import Host
-from callsheet.statemachine.work import Abandon, Launch, Plan, Signal
+from callsheet.backends.system.threads import in_thread
+from callsheet.backends.wire.flow import Link, LinkError, Packet
+from callsheet.backends.wire.messages import ModuleTexts
 
 if TYPE_CHECKING:
-    from callsheet.backends.dragon.fleet import Fleet, Station
+    from callsheet.backends.dragon.relays import Fleet, Station
 
-# A lane holds half of this much work, which must last for a round trip: up to 0.4 s over TCP on a busy node.
+# A core queue holds half of this much work, which must last for a round trip. Over TCP to a busy node,
+# that takes up to 0.4 s.
 _LOOKAHEAD_ON_ONE_NODE = 0.15
 _LOOKAHEAD_ACROSS_NODES = 1.0
 _FROM_THE_RELAY = frozenset({AgentDied, Identity, PmixStranded, StandInsFailed, StandInsReleased})
@@ -55,7 +56,7 @@ class DragonBackend(AgentBackend):
         self._fleet: Fleet | None = None
 
     def start(self) -> Sequence[Host]:
-        from callsheet.backends.dragon.fleet import Fleet  # half a second, which the loop is spared here
+        from callsheet.backends.dragon.relays import Fleet  # half a second, which the loop is spared here
 
         self._stations: dict[str, Station] = {}
         self._links: dict[str, Link] = {}

@@ -22,9 +22,9 @@ from dragon.native.machine import Node, System, current
 from dragon.native.process import Process
 from dragon.native.queue import Queue
 
-from callsheet.backends.dragon.link import Packet
-from callsheet.backends.supervision import in_thread
-from callsheet.statemachine.settings import Settings
+from callsheet._model.settings import Settings
+from callsheet.backends.system.threads import in_thread
+from callsheet.backends.wire.flow import Packet
 
 T = TypeVar("T")
 

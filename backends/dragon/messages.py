@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from callsheet.statemachine.resources import Host
-from callsheet.statemachine.settings import Settings
+from callsheet._model.resources import Host
+from callsheet._model.settings import Settings
 
 
 class Assignment(NamedTuple):

@@ -8,10 +8,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from callsheet.backends.agent_process import AgentProcess
-from callsheet.backends.allocation import this_host
+from callsheet._model.facts import Exited, Output
 from callsheet.backends.dragon import calls
-from callsheet.backends.dragon.link import MOST_IN_FLIGHT, Link, Packet
 from callsheet.backends.dragon.messages import (
     AgentDied,
     Assignment,
@@ -21,13 +19,15 @@ from callsheet.backends.dragon.messages import (
     ReleaseStandIns,
     StartStandIns,
 )
-from callsheet.backends.dragon.stand_ins import StandIns
-from callsheet.backends.protocol import SignalRun
-from callsheet.backends.reactor import Reactor
-from callsheet.backends.supervision import in_thread
-from callsheet.backends.values import Blob
-from callsheet.backends.wire import Receiver, WireError, send_blocking
-from callsheet.statemachine.facts import Exited, Output
+from callsheet.backends.dragon.placeholders import StandIns
+from callsheet.backends.node.start import AgentProcess
+from callsheet.backends.system.allocation import this_host
+from callsheet.backends.system.reactor import Reactor
+from callsheet.backends.system.threads import in_thread
+from callsheet.backends.wire.flow import MOST_IN_FLIGHT, Link, Packet
+from callsheet.backends.wire.frames import Receiver, WireError, send_blocking
+from callsheet.backends.wire.messages import SignalRank
+from callsheet.backends.wire.payloads import Blob
 
 _SMALL_MESSAGE_BYTES = 64
 
@@ -124,7 +124,7 @@ class Relay:
             elif kind is ReleaseStandIns:
                 self._stand_ins.release(message.attempt)
             else:
-                if kind is SignalRun and message.number == signal.SIGKILL:
+                if kind is SignalRank and message.number == signal.SIGKILL:
                     self._drop_results(message.attempt)
                 for_agent.append(message)
         # Ranks that arrived together share their payloads, but each frame must stay within its limit.

@@ -2,18 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from callsheet.statemachine.lazy import lazy_exports
+from callsheet._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from callsheet._events import Event
-    from callsheet._executor import Executor
-    from callsheet._handle import Handle
-    from callsheet._pickling.notices import CallsheetWarning
-    from callsheet._runtime import Runtime
-    from callsheet._settlement import Settlement
-    from callsheet.actors.task import Attempt
-    from callsheet.backends.node.context import Context, context
-    from callsheet.statemachine.failures import (
+    from callsheet._model.attempt import Attempt
+    from callsheet._model.failure.failures import (
         Failure,
         FailureKind,
         RemoteError,
@@ -21,11 +14,18 @@ if TYPE_CHECKING:
         TaskFailed,
         TaskTimeout,
     )
+    from callsheet._model.lines import Line
+    from callsheet._model.options import Ranks, Retry
+    from callsheet._model.settings import Settings
+    from callsheet._model.tasks import Command, CommandResult, Task
+    from callsheet._observers.events import Event
+    from callsheet._pickling.notices import CallsheetWarning
+    from callsheet._runtime.handle import Handle
+    from callsheet._runtime.runtime import Runtime
+    from callsheet._runtime.waiting import Settlement
+    from callsheet._sync.executor import Executor
+    from callsheet.backends.node.worker.context import Context, context
     from callsheet.statemachine.lifecycle import State
-    from callsheet.statemachine.lines import Line
-    from callsheet.statemachine.options import Ranks, Retry
-    from callsheet.statemachine.settings import Settings
-    from callsheet.statemachine.tasks import Command, CommandResult, Task
 
 __all__ = [
     "Attempt",
@@ -57,20 +57,20 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         globals(),
         {
-            "callsheet._events": "Event",
-            "callsheet._executor": "Executor",
-            "callsheet._handle": "Handle",
+            "callsheet._observers.events": "Event",
+            "callsheet._sync.executor": "Executor",
+            "callsheet._runtime.handle": "Handle",
             "callsheet._pickling.notices": "CallsheetWarning",
-            "callsheet._runtime": "Runtime",
-            "callsheet._settlement": "Settlement",
-            "callsheet.actors.task": "Attempt",
-            "callsheet.backends.node.context": "Context context",
-            "callsheet.statemachine.failures": "Failure FailureKind RemoteError TaskCanceled TaskFailed "
+            "callsheet._runtime.runtime": "Runtime",
+            "callsheet._runtime.waiting": "Settlement",
+            "callsheet._model.attempt": "Attempt",
+            "callsheet.backends.node.worker.context": "Context context",
+            "callsheet._model.failure.failures": "Failure FailureKind RemoteError TaskCanceled TaskFailed "
             "TaskTimeout",
             "callsheet.statemachine.lifecycle": "State",
-            "callsheet.statemachine.lines": "Line",
-            "callsheet.statemachine.options": "Ranks Retry",
-            "callsheet.statemachine.settings": "Settings",
-            "callsheet.statemachine.tasks": "Command CommandResult Task",
+            "callsheet._model.lines": "Line",
+            "callsheet._model.options": "Ranks Retry",
+            "callsheet._model.settings": "Settings",
+            "callsheet._model.tasks": "Command CommandResult Task",
         },
     )

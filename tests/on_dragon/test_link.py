@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callsheet import Settings
-from callsheet.backends import values
-from callsheet.backends.dragon.link import MOST_IN_FLIGHT, Link, LinkError
-from callsheet.backends.reactor import Reactor
+from callsheet.backends.system.reactor import Reactor
+from callsheet.backends.wire import payloads
+from callsheet.backends.wire.flow import MOST_IN_FLIGHT, Link, LinkError
 
 WINDOW = 4096
 SETTINGS = Settings(link_backlog_bytes=WINDOW, inline_bytes=1000)
@@ -50,7 +50,7 @@ def linked():
 
 
 def payload_of(data):
-    return values.dumps(data, SETTINGS, pickle.Pickler)
+    return payloads.dumps(data, SETTINGS, pickle.Pickler)
 
 
 STEPS = st.tuples(
@@ -82,7 +82,7 @@ def test_every_message_arrives_whole_and_once_unless_withdrawn(steps):
                     in_order[side].append(number)
         carry()
         for side in (0, 1):
-            heard = [(number, values.loads(payload)) for number, payload in ends[1 - side].heard]
+            heard = [(number, payloads.loads(payload)) for number, payload in ends[1 - side].heard]
             assert sorted(heard) == sorted(sent[side].items())
             assert [number for number, _ in heard if number in in_order[side]] == in_order[side]
             assert (ends[side].link.drained, ends[side].link.backlog) == (True, 0)
@@ -108,7 +108,7 @@ def test_ranks_on_one_host_share_one_copy_of_their_arguments():
         for rank in range(8):
             near.link.send((rank, payload), len(payload), "job")
         carry()
-        assert [(rank, values.loads(got)) for rank, got in far.heard] == [(rank, data) for rank in range(8)]
+        assert [(rank, payloads.loads(got)) for rank, got in far.heard] == [(rank, data) for rank in range(8)]
         assert near.carried < 2 * len(data)
 
 

@@ -16,7 +16,7 @@ import pytest
 
 from callsheet import Runtime, Settings, Task
 from callsheet._record.fingerprint.taking import Fingerprinter
-from callsheet._usercode.carrying import CargoCache
+from callsheet._usercode.carrying import CarriedStateCache
 
 pytestmark = pytest.mark.anyio
 
@@ -315,7 +315,7 @@ def test_functions_that_numba_compiles_are_reused_until_they_change(sweep):
 
 
 def digest(value):
-    described = Fingerprinter(CargoCache(Settings())).of_value(value)
+    described = Fingerprinter(CarriedStateCache(Settings())).of_value(value)
     return described.digest, repr(described.parts)
 
 
@@ -377,7 +377,7 @@ def test_digests_are_the_same_in_every_process(run_script):
         import numpy, pydantic, scipy.sparse, scipy.stats
         from callsheet import Settings
         from callsheet._record.fingerprint.taking import Fingerprinter
-        from callsheet._usercode.carrying import CargoCache
+        from callsheet._usercode.carrying import CarriedStateCache
 
         @dataclasses.dataclass(frozen=True)
         class Point:
@@ -404,7 +404,7 @@ def test_digests_are_the_same_in_every_process(run_script):
             re.compile("a"), decimal.Decimal(1), fractions.Fraction(1, 3), collections.deque([1]),
             numpy.random.default_rng(0), scipy.stats.norm(1), scipy.sparse.eye(3), list[int], range(3),
         ]:
-            print(Fingerprinter(CargoCache(Settings())).of_value(value))
+            print(Fingerprinter(CarriedStateCache(Settings())).of_value(value))
     """
     first, second = (run_script(source, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
     assert first.splitlines() == second.splitlines()

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from callsheet import Command, Ranks, Retry, Runtime, Settings, State, Task
+from callsheet._model.options import NO_OPTIONS
 from callsheet._record.fingerprint.taking import Fingerprinter
 from callsheet._record.judging import stored_form
-from callsheet._usercode.carrying import CargoCache
-from callsheet.statemachine.options import NO_OPTIONS
+from callsheet._usercode.carrying import CarriedStateCache
 from callsheet.testing.conformance.support import alive
 
 pytestmark = pytest.mark.anyio
@@ -252,7 +252,7 @@ async def test_record_of_format_1_can_be_resumed_after_being_moved(sample, tmp_p
 def test_edit_is_noticed_in_any_kind_of_callable(source):
     def fingerprint(number):
         fn = define(source.replace("N", number))
-        return stored_form(Fingerprinter(CargoCache(Settings())).of_function(fn, None, NO_OPTIONS)[0])
+        return stored_form(Fingerprinter(CarriedStateCache(Settings())).of_function(fn, None, NO_OPTIONS)[0])
 
     assert fingerprint("1") == fingerprint("1") != fingerprint("2")
 

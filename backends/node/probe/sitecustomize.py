@@ -9,7 +9,7 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 _contact = os.environ.pop("CALLSHEET_WITNESS", None)
 if _contact and sys.version_info[:2] >= (3, 8):
-    __import__("_callsheet_witness").attend_program(_contact)
+    __import__("_callsheet_probe").attend_program(_contact)
 
 sys.path[:] = [_entry for _entry in sys.path if _entry != _here]
 sys.path_importer_cache.pop(_here, None)

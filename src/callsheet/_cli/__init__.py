@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from callsheet.statemachine.settings import Settings
+from callsheet._model.settings import Settings
 
 if TYPE_CHECKING:
     from callsheet._record.reader import Record
@@ -72,7 +72,7 @@ def run(**options: Any) -> None:
     Ranks get RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT, as under torchrun. The exit status
     is that of the rank at fault; 124 after a timeout.
     """
-    from callsheet._cli.launcher import Request, launch
+    from callsheet._cli.run import Request, launch
 
     sys.exit(launch(Request(**options)))
 

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._model.failure.wording import cause_key
 from callsheet._record.reader import Record, Run, TaskRow
-from callsheet.statemachine.failures import Failure, FailureKind
-from callsheet.statemachine.reports import cause_key
 
 
 class Cause(NamedTuple):

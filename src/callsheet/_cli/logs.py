@@ -4,10 +4,10 @@ import sys
 import time
 from collections import defaultdict
 
+from callsheet._model.lines import LineSplitter
+from callsheet._model.settings import KIB, Settings
 from callsheet._record.folder import RecordError
 from callsheet._record.reader import Record, Run, TaskRow
-from callsheet.statemachine.lines import LineSplitter
-from callsheet.statemachine.settings import KIB, Settings
 
 _FOLLOW_SECONDS = 0.2
 _TAIL_BYTES = 16 * KIB

@@ -19,9 +19,9 @@ from callsheet._cli.logs import tail
 from callsheet._cli.status import Status
 from callsheet._cli.text import harmless
 from callsheet._cli.why import failure_story
+from callsheet._model.settings import MIB
 from callsheet._record import folder as files
 from callsheet._record.reader import STATES, AttemptRow, Record, TaskRow
-from callsheet.statemachine.settings import MIB
 
 _DETAIL_CHARACTERS = 4 * MIB
 _DETAILED_TASKS = 3000

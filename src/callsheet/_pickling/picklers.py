@@ -34,7 +34,7 @@ from callsheet._pickling.classes import reduce_class, reduce_known, travels_by_v
 
 PROTOCOL = 5
 find_by_name = _lookup_module_and_qualname
-_PICKLING_MODULES = ("callsheet.backends", "callsheet.statemachine", "callsheet._", "cloudpickle")
+_PICKLING_MODULES = ("callsheet.backends", "callsheet._", "cloudpickle")
 
 _DISPATCHER_CODE = singledispatch(repr).__code__  # type: ignore[attr-defined]
 _born_here: weakref.WeakSet[type] = weakref.WeakSet()

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from callsheet.backends.linux import F_OFD_GETLK, F_OFD_SETLK
+from callsheet.backends.system.linux import F_OFD_GETLK, F_OFD_SETLK
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"call")

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from callsheet._handle import Handle
-from callsheet._inputs import BriefMemo
+from callsheet._engine.memo import BriefMemo
+from callsheet._model.options import Options
+from callsheet._model.tasks import Command
 from callsheet._record.entries import Entry, Subject
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests, of_options
@@ -14,10 +15,9 @@ from callsheet._record.fingerprint.taking import Described, Fingerprinter
 from callsheet._record.folder import storable
 from callsheet._record.judging import identity_of, stored_form
 from callsheet._record.resuming import Reason
-from callsheet._spawner import Call, Spawner
+from callsheet._runtime.handle import Handle
+from callsheet._runtime.spawner import Call, Spawner
 from callsheet.actors.task import Dependencies
-from callsheet.statemachine.options import Options
-from callsheet.statemachine.tasks import Command
 
 logger = logging.getLogger("callsheet")
 

@@ -14,6 +14,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from callsheet._model.facts import StreamName
+from callsheet._model.resources import Host, Slot
+from callsheet._model.settings import MIB, Settings
 from callsheet._record import stored
 from callsheet._record.entries import Subject, options_json
 from callsheet._record.fingerprint import format1
@@ -24,10 +27,7 @@ from callsheet._record.resuming import Reason
 from callsheet._record.store import NULL, Earlier, Row, Store, Stored
 from callsheet.actors.actor import Actor
 from callsheet.actors.task import TaskActor
-from callsheet.statemachine.facts import StreamName
 from callsheet.statemachine.lifecycle import TERMINAL, State
-from callsheet.statemachine.resources import Host, Slot
-from callsheet.statemachine.settings import MIB, Settings
 
 logger = logging.getLogger("callsheet")
 
@@ -210,12 +210,12 @@ class Recorder(Actor):
     def _answer(self, questions: list[Consult]) -> list[Answer]:
         try:
             found = self._store.earlier([question.key for question in questions])
-            return [self._recall(question, found.get(question.key)) for question in questions]
+            return [self._withdraw(question, found.get(question.key)) for question in questions]
         except Exception as error:
             self._complain(f"{error} Tasks that it has values for run again.")
             return [Answer(question.task, Judgement(Reason.UNREADABLE)) for question in questions]
 
-    def _recall(self, question: Consult, earlier: Earlier | None) -> Answer:
+    def _withdraw(self, question: Consult, earlier: Earlier | None) -> Answer:
         if earlier is None:
             return Answer(question.task, Judgement(Reason.NEW))
         judgement = judge(earlier, question.fingerprint, question.format_1, self._store.table)

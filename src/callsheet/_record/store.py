@@ -21,9 +21,9 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from callsheet._model.settings import MIB
 from callsheet._record import folder as files
 from callsheet._record.folder import RecordError, explained, storable
-from callsheet.statemachine.settings import MIB
 
 Row = tuple[Any, ...]
 NULL = math.nan

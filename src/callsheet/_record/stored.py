@@ -11,12 +11,13 @@ import cloudpickle
 
 from callsheet._pickling.classes import travels_by_value
 from callsheet._pickling.picklers import PROTOCOL
-from callsheet.backends.values import is_plain
+from callsheet._record.moved import module_now
+from callsheet.backends.wire.payloads import is_plain
 
 
 def local_class(module: str, name: str, pickled: bytes) -> Any:
     """Stands in stored values for a class that no name leads to. Its own name is part of the format."""
-    return pickle.loads(pickled)
+    return loads(pickled, ())
 
 
 def _is_named(obj: Any) -> bool:
@@ -40,7 +41,7 @@ class _Unpickler(pickle.Unpickler):
     classes: Sequence[type] = ()
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = super().find_class(module_now(module), name)
         return self._prefer_own if found is local_class else found
 
     def _prefer_own(self, module: str, name: str, pickled: bytes) -> Any:

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from callsheet._model.settings import Settings
 from callsheet._pickling.bytecode import Chain
 from callsheet._pickling.picklers import PROTOCOL
 from callsheet._pickling.places import Place
@@ -14,12 +15,11 @@ from callsheet._pickling.state import Cache, Carried, ModuleState
 from callsheet._usercode.discovery import Findings, has_identity
 from callsheet._usercode.reach import Reach
 from callsheet._usercode.variables import Standing, Variable, is_literally, pickle_variables
-from callsheet.statemachine.settings import Settings
 
 _KEPT = 128
 
 
-class Cargo:
+class CarriedState:
     """The state of the user's modules, ready for any number of tasks."""
 
     def __init__(self, reach: Reach, for_initializer: bool = False) -> None:
@@ -57,7 +57,7 @@ class Cargo:
             for _, obj in each.findings.seen.values()
         )
 
-    def with_more(self, others: Sequence["Cargo"]) -> bytes:
+    def with_more(self, others: Sequence["CarriedState"]) -> bytes:
         """Return the pickled state with what others add to it."""
         modules, carried, caches, generators = self.state
         for more in (each.state for each in others):
@@ -89,18 +89,18 @@ class Cargo:
         return any((name or "").rpartition(".")[2] not in self.reseeded for name in names)
 
 
-class CargoCache:
+class CarriedStateCache:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._known: dict[frozenset[Chain], Cargo] = {}
+        self._known: dict[frozenset[Chain], CarriedState] = {}
 
-    def get(self, roots: Collection[Chain]) -> Cargo:
+    def get(self, roots: Collection[Chain]) -> CarriedState:
         """Return the same object again for as long as all that the roots lead to is unchanged."""
         cargo = self._known.get(key := frozenset(roots))
         if cargo is None or not cargo.reach.guard.holds():
             if len(self._known) >= _KEPT:
                 self._known.clear()
-            cargo = self._known[key] = Cargo(Reach(roots, self._settings))
+            cargo = self._known[key] = CarriedState(Reach(roots, self._settings))
         return cargo
 
 

@@ -21,11 +21,11 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from callsheet._model.requests import ModuleText
 from callsheet._pickling.bytecode import nested_code
 from callsheet._pickling.picklers import attributes_of
 from callsheet._usercode.origins import is_users, is_users_file
 from callsheet._usercode.syntax import Syntax, compile_quietly, definitions_in, parse
-from callsheet.statemachine.work import ModuleText
 
 _CLOCK_SLACK = 60.0  # between this host and a file server
 _edition_numbers = itertools.count(1)

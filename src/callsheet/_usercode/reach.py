@@ -17,6 +17,7 @@ from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from callsheet._model.settings import Settings
 from callsheet._pickling.bytecode import Chain, Uses, uses_of
 from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.picklers import PROTOCOL, attributes_of, is_dispatcher
@@ -35,7 +36,6 @@ from callsheet._usercode.variables import (
     pickle_variables,
     starts_empty,
 )
-from callsheet.statemachine.settings import Settings
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
 

@@ -15,6 +15,7 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
+from callsheet._model.settings import Settings
 from callsheet._pickling.bytecode import Chain
 from callsheet._pickling.picklers import PROTOCOL, CappedFile, TooLarge, attributes_of
 from callsheet._pickling.places import CELL, Absent, Place
@@ -24,7 +25,6 @@ from callsheet._usercode.discovery import Findings, OutboundPickler
 from callsheet._usercode.origins import is_users
 from callsheet._usercode.provenance import NO_ORIGIN, Origin
 from callsheet._usercode.syntax import Function, NotLiteral, definitions_in, evaluate
-from callsheet.statemachine.settings import Settings
 
 _MOST_FIELDS = 256
 

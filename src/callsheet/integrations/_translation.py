@@ -10,11 +10,11 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from callsheet.statemachine import checks
-from callsheet.statemachine.gpus import showing
-from callsheet.statemachine.options import Options, Ranks
-from callsheet.statemachine.resources import Host, gpus_of
-from callsheet.statemachine.tasks import Command, Description, Task
+from callsheet._model import checks
+from callsheet._model.gpus import showing
+from callsheet._model.options import Options, Ranks
+from callsheet._model.resources import Host, gpus_of
+from callsheet._model.tasks import Command, Description, Task
 
 _SETTINGS = ("shell", "process_template", "process_templates", *Options._fields)
 _TEMPLATE_KEYS = ("cwd", "env", "policy", "stdout", "stderr")

@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from callsheet._runtime import Runtime
-from callsheet._spawner import Spawner
-from callsheet.actors.task import Attempt, TaskActor
-from callsheet.statemachine.failures import Failure, FailureKind
+from callsheet._model.attempt import Attempt
+from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._runtime.runtime import Runtime
+from callsheet._runtime.spawner import Spawner
+from callsheet.actors.task import TaskActor
 from callsheet.statemachine.lifecycle import TERMINAL, State
 
 try:
@@ -20,7 +21,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 if TYPE_CHECKING:
-    from callsheet._executor import Executor
+    from callsheet._sync.executor import Executor
 
 __all__ = ["instrument"]
 

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
-from callsheet._handle import Handle, error_of
-from callsheet._runtime import Runtime
-from callsheet._spawner import Spawner
+from callsheet._model import checks
+from callsheet._model.facts import StreamName
+from callsheet._model.failure.failures import FailureKind, TaskFailed
+from callsheet._model.requests import Launch
+from callsheet._runtime.handle import Handle, error_of
+from callsheet._runtime.runtime import Runtime
+from callsheet._runtime.spawner import Spawner
 from callsheet.actors.task import TaskActor
 from callsheet.backends.base import Backend
 from callsheet.integrations._translation import describe
-from callsheet.statemachine import checks
-from callsheet.statemachine.facts import StreamName
-from callsheet.statemachine.failures import FailureKind, TaskFailed
 from callsheet.statemachine.lifecycle import TERMINAL, State
-from callsheet.statemachine.work import Launch
 
 __all__ = ["CallsheetBackend"]
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from callsheet.statemachine.lazy import lazy_exports
+from callsheet._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from callsheet.testing._simulator.rules import Moment, Process

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from callsheet.backends.values import is_plain
-from callsheet.statemachine.options import Options
+from callsheet._model.options import Options
+from callsheet.backends.wire.payloads import is_plain
 
 
 def of_text(text: str) -> str:

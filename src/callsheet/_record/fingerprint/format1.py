@@ -10,6 +10,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, Modul
 from typing import Any, NamedTuple
 
 from callsheet._record.fingerprint.digests import of_digests, of_text, repr_says_all
+from callsheet._record.moved import module_in_format_1
 
 _CODE_DIGITS = 12  # short enough to type, since it can be given as a `version`
 _inside_a_decorator = ContextVar("_inside_a_decorator", default=False)
@@ -81,7 +82,7 @@ def take_apart(fn: object) -> tuple[tuple[object, ...], tuple[object, ...]]:
             found.append(each.__func__)
         elif isinstance(each, FunctionType):
             defaults = each.__defaults__, tuple(sorted((each.__kwdefaults__ or {}).items()))
-            code += each.__module__, each.__name__, _of_bytecode(each.__code__), *defaults
+            code += module_in_format_1(each.__module__), each.__name__, _of_bytecode(each.__code__), *defaults
             for name, value in _closure(each):
                 if isinstance(value, FunctionType | partial) or (wrapped is not None and value is wrapped):
                     found.append(value)
@@ -92,7 +93,7 @@ def take_apart(fn: object) -> tuple[tuple[object, ...], tuple[object, ...]]:
         elif wrapped is not None:
             found.append(wrapped)
         elif isinstance(each, type):
-            code += each.__module__, each.__qualname__
+            code += module_in_format_1(each.__module__), each.__qualname__
             found += [way for way in (each.__new__, each.__init__) if isinstance(way, FunctionType)]  # type: ignore[misc]
         elif isinstance(call := type(each).__call__, FunctionType):
             data.append(each)

@@ -11,8 +11,9 @@ from typing import Any
 import cloudpickle
 from joblib.hashing import Hasher, NumpyHasher  # type: ignore[import-untyped]
 
-from callsheet._handle import Handle
 from callsheet._record.fingerprint.format1 import digest, take_apart
+from callsheet._record.moved import module_in_format_1
+from callsheet._runtime.handle import Handle
 
 
 class _Canonical(Hasher):  # type: ignore[misc]
@@ -40,7 +41,7 @@ class _Canonical(Hasher):  # type: ignore[misc]
         if kind in (int, float, str, tuple, list):
             return None
         if isinstance(obj, type):
-            return "class", obj.__module__, obj.__qualname__
+            return "class", module_in_format_1(obj.__module__), obj.__qualname__
         if isinstance(obj, ModuleType):
             return "module", obj.__name__
         if kind is FunctionType or kind is MethodType:

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from callsheet._model.options import NO_OPTIONS, Options
+from callsheet._model.tasks import function_name
 from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.modes import current_modes
 from callsheet._record.fingerprint.digests import of_options, of_text, repr_says_all
 from callsheet._record.fingerprint.modules import Parts, parts_of
 from callsheet._record.fingerprint.values import AS_WRITTEN, Describer
-from callsheet._usercode.carrying import CargoCache
+from callsheet._usercode.carrying import CarriedStateCache
 from callsheet._usercode.catalog import catalog
-from callsheet.statemachine.options import NO_OPTIONS, Options
-from callsheet.statemachine.tasks import function_name
 
 _CODE_DIGITS = 12  # short enough to type, since it can be given as a `version`
 _KEPT = 128
@@ -81,7 +81,7 @@ class Described(NamedTuple):
 
 
 class Fingerprinter:
-    def __init__(self, cargoes: CargoCache) -> None:
+    def __init__(self, cargoes: CarriedStateCache) -> None:
         self._cargoes = cargoes
         self._initializer: Fingerprint | None = None
         self._functions: dict[int, tuple[Guard, object, Described, Fingerprint]] = {}

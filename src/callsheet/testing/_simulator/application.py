@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from signal import SIGUSR1
 from typing import Any, NamedTuple
 
-from callsheet._handle import Handle
+from callsheet._runtime.handle import Handle
 from callsheet.actors.messages import AskStacks, Cancel, Forward
 from callsheet.actors.table import TaskTable
 from callsheet.actors.task import Dependencies, TaskActor

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from signal import SIGKILL, SIGSEGV
 from typing import Any
 
+from callsheet._model import facts
+from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failure.packing import PackedError
+from callsheet._model.requests import Abandon, Inspect, Launch, Ping, Signal, Withdraw
 from callsheet.actors.actor import Actor
 from callsheet.actors.messages import BackendBroke
-from callsheet.statemachine import facts
-from callsheet.statemachine.envelope import Envelope
-from callsheet.statemachine.failures import FailureKind
-from callsheet.statemachine.work import Abandon, Inspect, Launch, Ping, Recall, Signal
 from callsheet.testing._simulator.processes import Act, Elapsed, HostAct, Rank, label
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
 
@@ -17,13 +17,13 @@ BRIEF = 1e-4
 _LONG = 1.0
 _UNKNOWN_ATTEMPT = 10**6
 _NONSENSE = TypeError("simulated")
-_RAISED = facts.Problem(FailureKind.RAISED, "", Envelope.of_text("ValueError", "simulated", "ValueError"))
+_RAISED = facts.Problem(FailureKind.RAISED, "", PackedError.of_text("ValueError", "simulated", "ValueError"))
 
 
 class Cluster(Actor):
     def __init__(self, stage: SimulatedStage) -> None:
         self._join(stage)
-        self._lanes = "lanes" in stage.features
+        self._core_queues = "lanes" in stage.features
         self.ranks: dict[tuple[int, int], Rank] = {}
         self.in_start_order: list[tuple[int, int]] = []
         self.health = {host.name: "up" for host in stage.hosts}
@@ -40,14 +40,14 @@ class Cluster(Actor):
         for rank in self.ranks.values():
             if not (rank.waiting or rank.alive) or self.health[rank.slot.host] != "up":
                 continue
-            lane = rank.launch.lane
+            core_queue = rank.launch.core_queue
             if (
                 rank.waiting
-                and (lane is None or lane not in taken)
+                and (core_queue is None or core_queue not in taken)
                 and rank.launch.attempt not in self.blocked
             ):
                 steps.append(_act("starts", rank))
-            taken.add(lane)
+            taken.add(core_queue)
             if rank.alive:
                 if not rank.announced:
                     steps.append(_act("is seen to run", rank))
@@ -86,9 +86,9 @@ class Cluster(Actor):
         first = self._stage.hosts[0].name
         if not self._has_strayed:
             yield _host_act("reports on an unknown task", first, "duplicate")
-        if not self._lanes:
+        if not self._core_queues:
             yield _host_act("reports nonsense", first, "backend_error")
-        if not (self._lanes or self._next_call_blocks):
+        if not (self._core_queues or self._next_call_blocks):
             yield _host_act("blocks in its next call", first, "blocked_call")
 
     def _mishaps(self, rank: Rank, starting: bool) -> Iterator[tuple[str, str]]:
@@ -103,7 +103,7 @@ class Cluster(Actor):
                 yield "turns unkillable", "unconfirmed_kill"
             elif rank.signal == SIGKILL and not rank.doomed:
                 yield "dies of the signal", "late"
-            if not self._lanes:
+            if not self._core_queues:
                 yield "is lost track of", "backend_error"
         elif rank.end is not None:
             yield from (("is reported again", "duplicate"), ("is reported as crashed", "duplicate"))
@@ -145,12 +145,18 @@ class Cluster(Actor):
             if "unkillable" not in rank.traits:
                 self._say(facts.Inspected(inspect.attempt, rank.slot.rank, "a stack" if rank.alive else ""))
 
-    def on_recall(self, recall: Recall) -> None:
-        if self.health[recall.host] == "up":
-            line = [r for r in self.ranks.values() if r.launch.lane == recall.lane and (r.waiting or r.alive)]
+    def on_withdraw(self, withdraw: Withdraw) -> None:
+        if self.health[withdraw.host] == "up":
+            line = [
+                r
+                for r in self.ranks.values()
+                if r.launch.core_queue == withdraw.core_queue and (r.waiting or r.alive)
+            ]
             for rank in line[1:]:
                 rank.waiting, rank.withdrawn = False, True
-            self._say(facts.Withdrawn(tuple(rank.launch.attempt for rank in line[:0:-1]), recall.lane))
+            self._say(
+                facts.Withdrawn(tuple(rank.launch.attempt for rank in line[:0:-1]), withdraw.core_queue)
+            )
 
     def on_ping(self, ping: Ping) -> None:
         if self.health[ping.host] == "up":
@@ -205,7 +211,7 @@ class Cluster(Actor):
             case "is reported as crashed":
                 self._say(facts.Exited(attempt, number, -SIGSEGV, started=rank.started))
             case "is withdrawn again":
-                self._say(facts.Withdrawn((attempt,), rank.launch.lane))
+                self._say(facts.Withdrawn((attempt,), rank.launch.core_queue))
             case "gets its blocked launch":
                 del self.blocked[attempt]
 
@@ -235,7 +241,7 @@ class Cluster(Actor):
 
     def _exit(self, rank: Rank, code: int, problem: facts.Problem | None = None) -> None:
         value, seconds = None if code else rank.value, _LONG if rank.traits else BRIEF
-        stopped = bool(rank.signal) if self._lanes else None  # only an agent can tell
+        stopped = bool(rank.signal) if self._core_queues else None  # only an agent can tell
         self._end(
             rank,
             facts.Exited(rank.launch.attempt, rank.slot.rank, code, value, seconds, problem, True, stopped),
@@ -271,11 +277,11 @@ class Cluster(Actor):
         return blocks
 
     def tenants(self, host: str) -> list[Rank]:
-        """Return the ranks that hold part of a host. The first of a lane stands for all of it."""
+        """Return the ranks that hold part of a host. The first of a core queue stands for all of it."""
         held: dict[object, Rank] = {}
         for key, rank in self.ranks.items():
             if rank.slot.host == host and (rank.waiting or rank.alive):
-                held.setdefault(rank.launch.lane or key, rank)
+                held.setdefault(rank.launch.core_queue or key, rank)
         return list(held.values())
 
     def _check_booking(self, name: str) -> None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
 
+from callsheet._model.options import Ranks, Retry, check_options
+from callsheet._model.requests import Launch, Withdraw
+from callsheet._model.resources import Host, demand_of
+from callsheet._model.tasks import Command, Description, Task
 from callsheet.actors import messages as m
-from callsheet.statemachine.options import Ranks, Retry, check_options
-from callsheet.statemachine.placement import obstacle
-from callsheet.statemachine.resources import Host, demand_of
-from callsheet.statemachine.tasks import Command, Description, Task
-from callsheet.statemachine.work import Launch, Recall
+from callsheet.actors.submitter.placement import obstacle
 from callsheet.testing._simulator.scenario import FEATURES, Scenario
 from callsheet.testing._simulator.stage import Step
 from callsheet.testing._simulator.world import PARTIES, World
@@ -154,7 +154,7 @@ class Schedule(NamedTuple):
             world.take(step)
             # Races need a fault within a few steps of a birth, or of another fault.
             born = len(world.timers) > timers or _has_just_started(world)
-            opening = born or step.sender == "clock" or step.kind in (Launch, Recall)
+            opening = born or step.sender == "clock" or step.kind in (Launch, Withdraw)
             timers = len(world.timers)
         world.settle()
 

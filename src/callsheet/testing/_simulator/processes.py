@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from signal import SIGKILL
 from typing import NamedTuple
 
-from callsheet.statemachine import facts
-from callsheet.statemachine.resources import Slot
-from callsheet.statemachine.work import Launch
+from callsheet._model import facts
+from callsheet._model.requests import Launch
+from callsheet._model.resources import Slot
 
 VERBS = (
     "starts|is seen to run|writes|beats|returns|raises|segfaults|dies of the signal|cannot start|turns slow"

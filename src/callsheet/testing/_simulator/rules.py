@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from callsheet._handle import Handle
+from callsheet._model.facts import Exited, LaunchFailed
+from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._runtime.handle import Handle
 from callsheet.actors.task import TaskActor
-from callsheet.statemachine.facts import Exited, LaunchFailed
-from callsheet.statemachine.failures import Failure, FailureKind
 from callsheet.statemachine.lifecycle import State
 from callsheet.testing._simulator.application import Application
 from callsheet.testing._simulator.cluster import Cluster

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-from callsheet.statemachine import checks
-from callsheet.statemachine.environment import Surroundings
-from callsheet.statemachine.options import Ranks, Retry
-from callsheet.statemachine.placement import obstacle
-from callsheet.statemachine.resources import Host, demand_of
-from callsheet.statemachine.tasks import Command, Description, command_name, exec_argv, function_name
-from callsheet.statemachine.work import Job, Plan, Program
+from callsheet._model import checks
+from callsheet._model.environment import Surroundings
+from callsheet._model.options import Ranks, Retry
+from callsheet._model.requests import Job, Plan, Program
+from callsheet._model.resources import Host, demand_of
+from callsheet._model.tasks import Command, Description, command_name, exec_argv, function_name
+from callsheet.actors.submitter.placement import obstacle
 
 FAULTS = (
     "cancel",

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import hypothesis
 from hypothesis import strategies as st
 
+from callsheet._model import checks
 from callsheet.actors import Actor
-from callsheet.statemachine import checks
 from callsheet.testing._simulator import drawing
 from callsheet.testing._simulator.rules import Invariant, Moment, ending, moment_of
 from callsheet.testing._simulator.scenario import FAULTS, Scenario, check_faults, checked_scenario

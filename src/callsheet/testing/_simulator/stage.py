@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from callsheet._model.settings import Settings
 from callsheet.actors import messages as m
 from callsheet.actors.actor import Address, Timer
-from callsheet.statemachine.settings import Settings
 from callsheet.testing._simulator.scenario import Scenario
 
 # A host that never returns is given up after a few sweeps, which keeps stories short.

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from enum import Enum
 from typing import Any
 
-from callsheet.statemachine.work import Job
+from callsheet._model.requests import Job
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import SimulatedStage, Step, Unset
 from callsheet.testing._simulator.world import Subject, perform

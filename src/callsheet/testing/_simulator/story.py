@@ -7,10 +7,10 @@ from dataclasses import replace
 from signal import Signals
 from typing import Any, NamedTuple
 
-from callsheet.statemachine import facts
-from callsheet.statemachine.resources import Host
-from callsheet.statemachine.tasks import Command, Task
-from callsheet.statemachine.work import Job, Launch, Signal
+from callsheet._model import facts
+from callsheet._model.requests import Job, Launch, Signal
+from callsheet._model.resources import Host
+from callsheet._model.tasks import Command, Task
 from callsheet.testing._simulator.application import CALLS, Call
 from callsheet.testing._simulator.processes import VERBS, Act, HostAct, label
 from callsheet.testing._simulator.scenario import Scenario
@@ -18,6 +18,8 @@ from callsheet.testing._simulator.stage import Broken, Step
 from callsheet.testing._simulator.world import Subject, World
 
 _STEP = re.compile(rf"\w+ -> \w+: \w+\(.*\)(, though cancelled)?|app ({'|'.join(CALLS)})( .+)?|.+ ({VERBS})")
+# Users keep stories as tests, and a step that is not recognised would be skipped in silence.
+_RENAMED_MESSAGES = {"Recall": "Withdraw", "ReviewLanes": "ReviewCoreQueues"}
 _SHRINK_STEPS = 150_000
 _LINES_SHOWN = 60
 
@@ -106,13 +108,19 @@ def follow(scenario: Scenario, subject: Subject, lines: Iterable[str], patient: 
     """
     world = World(scenario, subject)
     try:
-        for line in lines:
+        for line in map(_in_todays_words, lines):
             while not _take(line, world) and patient and world.channels:
                 world.take(next(iter(world.channels.values()))[0])
         world.settle()
     except Broken as broken:
         return Telling(world, broken)
     return Telling(world, None)
+
+
+def _in_todays_words(line: str) -> str:
+    route, colon, message = line.partition(": ")
+    name, bracket, about = message.partition("(")
+    return route + colon + _RENAMED_MESSAGES.get(name, name) + bracket + about
 
 
 def _take(line: str, world: World) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from callsheet._model import checks
 from callsheet.actors import Actor
-from callsheet.statemachine import checks
 from callsheet.testing._simulator import rules
 from callsheet.testing._simulator.rules import Invariant
 from callsheet.testing._simulator.scenario import Scenario, check_faults, checked_scenario

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
+from callsheet._model import checks
+from callsheet._model.requests import Launch
 from callsheet.actors import Collector, Monitor, Reaper, Submitter
 from callsheet.actors import messages as m
 from callsheet.actors.table import TaskTable
-from callsheet.statemachine import checks
-from callsheet.statemachine.work import Launch
 from callsheet.testing._simulator import rules
 from callsheet.testing._simulator.application import Application
 from callsheet.testing._simulator.cluster import BRIEF, Cluster
@@ -162,7 +162,7 @@ class World:
         """Go on without further faults until nothing is left to happen."""
         idle: list[int] = []
         while steps := self.calm_steps():
-            if steps[0].kind in (m.Sweep, m.ReviewLanes):
+            if steps[0].kind in (m.Sweep, m.ReviewCoreQueues):
                 idle.append(len(self.taken))
                 if len(idle) > _IDLE_ROUNDS:
                     del self.taken[idle[0] :]  # a replay settles in the same way

@@ -2,15 +2,15 @@
 
 import pytest
 
-_CHECKS = "commands errors functions isolation likeness output ranks resources retries stopping support"
+_CHECKS = "commands errors functions isolation script_setup output ranks resources retries stopping support"
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _CHECKS.split()))
 
 from callsheet.testing.conformance.commands import CommandChecks  # noqa: E402
 from callsheet.testing.conformance.errors import ErrorChecks  # noqa: E402
 from callsheet.testing.conformance.functions import FunctionChecks  # noqa: E402
 from callsheet.testing.conformance.isolation import IsolationChecks  # noqa: E402
-from callsheet.testing.conformance.likeness import LikenessChecks  # noqa: E402
 from callsheet.testing.conformance.output import OutputChecks  # noqa: E402
+from callsheet.testing.conformance.plain_calls import LikenessChecks  # noqa: E402
 from callsheet.testing.conformance.ranks import RankChecks  # noqa: E402
 from callsheet.testing.conformance.resources import ResourceChecks  # noqa: E402
 from callsheet.testing.conformance.retries import RetryChecks  # noqa: E402

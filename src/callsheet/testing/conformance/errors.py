@@ -174,11 +174,11 @@ class ErrorChecks(Checks):
     @needs("functions")
     @pytest.mark.parametrize("death", ["segfault", "exit", "kill"])
     async def test_death_of_a_worker_fails_only_its_own_task(self, death: str, tmp_path: Path) -> None:
-        ledger, count = str(tmp_path / "runs"), self._many(150)
+        bookings, count = str(tmp_path / "runs"), self._many(150)
         doomed = count // 3
 
         def member(number: int) -> int:
-            with open(ledger, "a") as file:
+            with open(bookings, "a") as file:
                 print(number, file=file)
             if number == doomed and death == "segfault":
                 ctypes.string_at(0)
@@ -191,7 +191,7 @@ class ErrorChecks(Checks):
         async with self.runtime(cores=1) as rt:
             outcome = await rt.settle([rt.spawn(Task(member, (number,))) for number in range(count)])
         assert [await handle for handle in outcome.done] == [n for n in range(count) if n != doomed]
-        assert sorted(map(int, Path(ledger).read_text().split())) == list(range(count))
+        assert sorted(map(int, Path(bookings).read_text().split())) == list(range(count))
         failure = (await failed(outcome.failed[0])).failure
         expected = {"segfault": ("crashed", "SIGSEGV", None), "kill": ("crashed", "SIGKILL", None)}
         assert (failure.kind, failure.signal, failure.exit_code) == expected.get(death, ("exited", None, 3))

@@ -13,7 +13,7 @@ import pytest
 
 from callsheet import Handle, Runtime, State, TaskFailed
 from callsheet.backends import Backend
-from callsheet.backends.agents import AgentBackend
+from callsheet.backends.agents.backend import AgentBackend
 
 F = TypeVar("F", bound=Callable[..., Any])
 FOREVER = 3600

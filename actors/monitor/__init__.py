@@ -1,0 +1,1 @@
+"""From a backend's facts to a verdict on each attempt."""

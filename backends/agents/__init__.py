@@ -1,0 +1,1 @@
+"""The application's side of any node agent."""

@@ -1,0 +1,134 @@
+"""What a rank says about itself from the inside: its stack, its exception, and its heartbeats."""
+
+import linecache
+import marshal
+import os
+import pickle
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from callsheet._model.failure.packing import PackedError
+from callsheet._model.lines import decode
+from callsheet._model.settings import Settings
+from callsheet.backends.node.probe import _callsheet_probe as witness
+from callsheet.backends.system import processes
+from callsheet.backends.system.reactor import Reactor, Timer
+
+Reply: TypeAlias = Callable[[str, PackedError | None], None]
+
+_DUMP_BYTES = 256 * 1024
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.M)
+
+
+class ProbeReader:
+    def __init__(self, reactor: Reactor, settings: Settings, ask: int, worker: int, is_program: bool) -> None:
+        self._reactor = reactor
+        self._settings = settings
+        self._ask = ask
+        self._worker = worker
+        self._is_program = is_program
+        self._replies: list[Reply] = []
+        self._timer: Timer | None = None
+        self.close_case()
+
+    def close_case(self) -> None:
+        """Forget the run that has ended."""
+        self.in_use = False
+        self.uncaught: PackedError | None = None
+        self.incidental = False
+        self._witness = None if self._is_program else self._worker
+        self._partial = self._dump = b""
+        self._reply("", None)
+
+    def ask(self, reply: Reply) -> None:
+        self.in_use = True
+        self._replies.append(reply)
+        if self._witness is None or self.uncaught is not None:
+            self._reply("", self.uncaught)
+        elif self._timer is None:
+            self._timer = self._reactor.after(self._settings.gil_timeout, self._interrupt)
+            try:
+                os.write(self._ask, b"?")
+            except (BlockingIOError, BrokenPipeError):
+                self._reply("", None)  # it is dead, or has thousands of questions to answer
+
+    def add_answers(self, data: bytes) -> bool:
+        """Take in what the witness wrote, and return whether there was a heartbeat in it."""
+        self.in_use, beat = True, False
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        for line in filter(None, lines):
+            try:
+                kind, *body = marshal.loads(bytes.fromhex(line.decode()))
+            except (ValueError, EOFError, TypeError):
+                continue  # two Python programs of one pipeline wrote at once; the deadline covers it
+            if kind == witness.HELLO:
+                self._witness, self.uncaught = body[0], None
+            elif kind == witness.UNCAUGHT:
+                if self.uncaught is None:  # later ones tend to be its effects
+                    self.uncaught, self.incidental = _packed(body[0]), body[1]
+            elif kind == witness.STACK:
+                self._reply(body[0], _packed(body[1]))
+            beat |= kind == witness.BEAT
+        return beat
+
+    def add_dump(self, data: bytes) -> None:
+        self.in_use = True
+        self._dump = (self._dump + data)[:_DUMP_BYTES]
+
+    def dump(self) -> str:
+        """Return what `faulthandler` wrote, in the form of a traceback, the current thread first."""
+        _, *threads = _THREAD.split(decode(self._dump))
+        threads.sort(key=lambda text: not text.startswith("Current"))
+        stacks = [stack for text in threads if (stack := _as_traceback(text))]
+        return "Thread without a name:\n".join(stacks)
+
+    def _interrupt(self) -> None:
+        """The rank may be holding the GIL, and then only a signal handler in C can see its stack."""
+        self._dump = b""
+        self._give_up_at = time.monotonic() + self._settings.stack_timeout - 3 * self._settings.gil_timeout
+        self._timer = self._reactor.after(self._settings.gil_timeout, self._reply_with_dump)
+        family = processes.descendants(os.getpid())
+        processes.send_signal(
+            [process for process in family if process.pid == self._witness], witness.DUMP_SIGNAL
+        )
+
+    def _reply_with_dump(self) -> None:
+        """On a busy machine the dump may be late, or show that the witness is at work on a better answer."""
+        threads = _THREAD.split(decode(self._dump))
+        at_work = any(witness.THREAD_FUNCTION in each and len(_FRAME.findall(each)) > 1 for each in threads)
+        if (at_work or not self.dump()) and time.monotonic() < self._give_up_at:
+            self._timer = self._reactor.after(self._settings.gil_timeout, self._reply_with_dump)
+        else:
+            self._reply(self.dump(), self.uncaught)
+
+    def _reply(self, stack: str, handling: PackedError | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._dump = b""  # if there is one, it was asked for, and is no crash's
+        replies, self._replies, self._timer = self._replies, [], None
+        for reply in replies:
+            reply(stack, handling)
+
+
+def _packed(sent: Any) -> PackedError | None:
+    if sent is None:
+        return None
+    return pickle.loads(sent) if isinstance(sent, bytes) else PackedError.of_text(*sent)
+
+
+def _as_traceback(thread: str) -> str:
+    frames = []
+    for file, line, name in _FRAME.findall(thread):  # innermost first
+        if witness.is_called_by_tasks(file, name):
+            continue
+        if witness.is_ours(file):
+            if name == witness.THREAD_FUNCTION:
+                return ""
+            break
+        linecache.checkcache(file)
+        source = linecache.getline(file, int(line)).strip()
+        frames.append(f'  File "{file}", line {line}, in {name}\n' + (f"    {source}\n" if source else ""))
+    return "".join(reversed(frames))

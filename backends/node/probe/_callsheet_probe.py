@@ -1,0 +1,208 @@
+"""A thread inside each Python rank that tells the agent, when asked, where the rank is.
+
+It also runs in users' own interpreters, from 3.8 on, so it needs nothing but the standard library, and
+imports nothing at first that the interpreter has not built in.
+"""
+
+from __future__ import annotations
+
+import _io
+import _signal  # type: ignore[import-not-found]
+import _thread
+import atexit
+import faulthandler
+import marshal
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any
+
+HELLO, STACK, UNCAUGHT, BEAT = range(4)
+DUMP_SIGNAL: int = _signal.SIGRTMAX - 3
+THREAD_FUNCTION = "_answer_questions"
+
+_NODE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+attending: Probe | None = None
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_NODE_FOLDER)
+
+
+def is_called_by_tasks(filename: str, function: str) -> bool:
+    """Whether it is one of our frames that lie on top of the task's own, and not below them."""
+    return function in ("write", "beat", "heartbeat", "context", "describe") and is_ours(filename)
+
+
+def complete_writes(stream: Any) -> None:
+    """Unbuffered, Python drops the rest of a write that a signal cuts short. Make it write the rest."""
+    raw = getattr(stream, "buffer", None)
+    if not isinstance(raw, _io.FileIO):
+        return
+    write_some = raw.write
+
+    def write(data: Any) -> int:
+        rest = view = memoryview(data).cast("B")
+        while rest:
+            if (written := write_some(rest)) is None:
+                __import__("select").select([], [raw], [])
+            rest = rest[written or 0 :]
+        return len(view)
+
+    raw.write = write  # type: ignore[method-assign]
+
+
+def _as_text(error: BaseException) -> object:
+    import traceback
+
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    try:
+        return type(error).__name__, str(error), text
+    except Exception:
+        return type(error).__name__, "<str() failed>", text
+
+
+class Probe:
+    def __init__(
+        self, ask: int, answers: int, faults: int, describe: Callable[[BaseException], object]
+    ) -> None:
+        global attending
+        attending = self
+        self.coroutine: Any = None
+        """An async task's own, whose frames are on no thread's stack while it waits."""
+        self._answers = answers
+        self._describe = describe
+        self._main = _thread.get_ident()
+        self._pid = os.getpid()
+        self._lock = _thread.allocate_lock()
+        if not faulthandler.is_enabled():
+            faulthandler.enable(faults)
+        faulthandler.register(DUMP_SIGNAL, faults)
+        # The thread is born with every signal blocked, so that they all still reach the program's own.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        running = _thread.allocate_lock()
+        running.acquire()
+        _thread.start_new_thread(self._answer_questions, (ask, running))
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        running.acquire()
+
+    def say(self, *message: Any) -> None:
+        if os.getpid() != self._pid:
+            return  # a fork speaks only for itself
+        data = marshal.dumps(message, 2).hex().encode() + b"\n"
+        with self._lock:
+            while data:
+                data = data[os.write(self._answers, data) :]
+
+    def beat(self) -> None:
+        """One small write, which needs no lock, so forks of the rank may make it too."""
+        os.write(self._answers, b"\n" + marshal.dumps((BEAT,), 2).hex().encode() + b"\n")
+
+    def say_uncaught(self, unseen: bool) -> None:
+        error = getattr(sys, "last_value", None)
+        if error is not None:
+            self.say(UNCAUGHT, self._describe(error), unseen)
+
+    def _answer_questions(self, ask: int, running: Any) -> None:
+        running.release()
+        try:
+            while os.read(ask, 4096):
+                error = self._handled()
+                self.say(STACK, self._stacks(), None if error is None else self._describe(error))
+        except OSError:
+            return  # the program closed our descriptors; the agent falls back on the signal
+
+    def _handled(self) -> BaseException | None:
+        by_thread: Any = getattr(sys, "_current_exceptions", dict)()
+        handled = by_thread.get(self._main)
+        error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
+        error = error or _handled_while_waiting(self.coroutine)
+        if isinstance(error, SystemExit) and not error.code:
+            return None
+        return error or (getattr(sys, "last_value", None) if self._describe is _as_text else None)
+
+    def _stacks(self) -> str:
+        frames = sys._current_frames()
+        del frames[_thread.get_ident()]
+        main = _own_frames(frames.pop(self._main, None))
+        if self.coroutine is not None and not self.coroutine.cr_running:
+            main = _awaiting_frames(self.coroutine) or main
+        names = {
+            ident: each.name for ident, each in getattr(sys.modules.get("threading"), "_active", {}).items()
+        }
+        others = [
+            f"Thread {names.get(ident, ident)}:\n{_format(_own_frames(f))}" for ident, f in frames.items()
+        ]
+        return _format(main) + "".join(others)
+
+
+def _own_frames(frame: FrameType | None) -> list[FrameType]:
+    frames = []
+    while frame is not None and is_called_by_tasks(frame.f_code.co_filename, frame.f_code.co_name):
+        frame = frame.f_back
+    while frame is not None and not is_ours(frame.f_code.co_filename):
+        frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _awaiting_frames(coroutine: Any) -> list[FrameType]:
+    frames = []
+    while getattr(coroutine, "cr_frame", None) is not None:
+        frames.append(coroutine.cr_frame)
+        coroutine = coroutine.cr_await
+    return frames
+
+
+def _handled_while_waiting(coroutine: Any) -> BaseException | None:
+    """A suspended coroutine keeps the exception it is handling to itself, as the last thing it refers to."""
+    import gc
+
+    error = None
+    while getattr(coroutine, "cr_frame", None) is not None:
+        if isinstance(last := gc.get_referents(coroutine)[-1], BaseException) and last.__traceback__:
+            error = last
+        coroutine = coroutine.cr_await
+    return error
+
+
+def _format(frames: list[FrameType]) -> str:
+    import traceback
+
+    return "".join(traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames).format())
+
+
+def _started_by_python(worker: int) -> bool:
+    pid = os.getppid()
+    while pid != worker:
+        if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
+            return True
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            pid = int(stat.read().rpartition(b")")[2].split()[1])
+    return False
+
+
+def attend_program(contact: str) -> None:
+    """Open the pipes of the worker that started this command, by name, so that none is inherited."""
+    worker, *fds = contact.split(",")
+    modes = (os.O_RDONLY, os.O_WRONLY, os.O_WRONLY)
+    try:
+        if _started_by_python(int(worker)):
+            return  # the main program shut the probe out, as -I does, and this is only its child
+        ask, answers, faults = (os.open(f"/proc/{worker}/fd/{fd}", modes[at]) for at, fd in enumerate(fds))
+        # A script that hides a helper's stderr, as in `python -c "import x" 2>/dev/null`, expects it to fail.
+        unseen = os.getppid() != int(worker) and not os.path.samefile(
+            "/proc/self/fd/2", f"/proc/{worker}/fd/2"
+        )
+    except OSError:
+        return  # in a container, or as another user: the program's stderr will have to do
+    witness = Probe(ask, answers, faults, _as_text)
+    witness.say(HELLO, os.getpid())
+    atexit.register(witness.say_uncaught, unseen)
+    complete_writes(sys.stdout)
+    complete_writes(sys.stderr)

@@ -1,0 +1,1 @@
+"""The workers, which run the user's functions and programs."""

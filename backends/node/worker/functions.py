@@ -1,0 +1,248 @@
+"""Calling a task's function in a worker."""
+
+import os
+import pickle
+import sys
+import time
+import traceback
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from types import CoroutineType
+from typing import Any
+
+from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failure.packing import PackedError, pack, text_of
+from callsheet._model.requests import ModuleText
+from callsheet._model.settings import Settings
+from callsheet._pickling import classes
+from callsheet._pickling.guards import Guard, guard_of
+from callsheet._pickling.notices import deliver
+from callsheet._pickling.picklers import (
+    PROTOCOL,
+    Call,
+    HomewardPickler,
+    without_first_frames,
+    without_pickling_frames,
+)
+from callsheet.backends.node.probe._callsheet_probe import Probe, is_ours
+from callsheet.backends.node.worker import arrivals, context
+from callsheet.backends.node.worker.cleanup import Cleanup
+from callsheet.backends.node.worker.coroutines import library_for
+from callsheet.backends.node.worker.descriptors import WorkerEnds
+from callsheet.backends.node.worker.initializer import Initializer, InitializerFailed
+from callsheet.backends.node.worker.outcome import Outcome, cannot_enter, failed
+from callsheet.backends.node.worker.script.randomness import Draws
+from callsheet.backends.node.worker.script.script_setup import ScriptSetup
+from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.wire import payloads
+from callsheet.backends.wire.messages import CLAIMED, STARTED, Run
+
+_FUNCTIONS_KEPT = 64
+_NO_ARGUMENTS = ((), None)
+
+
+class FunctionRunner:
+    def __init__(
+        self, ends: WorkerEnds, profile: Profile, settings: Settings, say: Callable[[int], None]
+    ) -> None:
+        self._settings = settings
+        self._say = say
+        self._forked = False
+        os.register_at_fork(after_in_child=partial(setattr, self, "_forked", True))
+        self._functions: dict[bytes, tuple[Callable[..., Any], Guard]] = {}
+        self._witness = Probe(ends.ask, ends.answers, ends.faults, self._describe_handled)
+        self._cleanup = Cleanup(ends, profile)
+        self.restore_thoroughly = self._cleanup.restore_thoroughly
+        self._is_fresh = profile.setup.fresh
+        self._mpi = profile.setup.mpi  # an MPI rank has its worker to itself
+        self._script_setup = ScriptSetup(profile)
+        self._initializer = Initializer(self._script_setup)
+
+    def add_texts(self, texts: Iterable[ModuleText]) -> None:
+        self._script_setup.imports.add(texts)
+
+    def suits(self, run: Run) -> bool:
+        """Whether the run would find here the code and the settings that it was spawned with."""
+        return not self._script_setup.imports.outdated and self._script_setup.state.suits(run[3][1])
+
+    def restore(self) -> bool:
+        """Return whether the worker is fit for another run."""
+        if self._is_fresh:
+            return False
+        try:
+            self._script_setup.restore()  # first, since closing the task's log may write to it
+        except Exception as error:
+            print(f"callsheet: the task's settings could not be undone: {error!r}", file=sys.stderr)
+            return False
+        return self._cleanup.restore()
+
+    def run(self, run: Run, profile: Profile) -> Outcome:
+        try:
+            os.chdir(profile.cwd)
+        except OSError as error:
+            self._say(CLAIMED)
+            return failed(self._settings, FailureKind.LAUNCH, cannot_enter(profile.cwd, error))
+        self._say(STARTED)
+        context.running = (profile.setup, run[6], run[7])
+        outcome = self._call(run, profile)
+        if self._forked:
+            os._exit(outcome[1] or 0)  # the task forked, and this is the child returning or exiting
+        return outcome
+
+    def _call(self, run: Run, profile: Profile) -> Outcome:
+        _, _, _, (function, state, initializer, notices), arguments, inputs, task, _ = run
+        script_setup, part, draws = self._script_setup, "function", None
+        imports, keeper = script_setup.imports, script_setup.state
+        imports.loading = True
+        try:
+            if classes.filled:
+                classes.filled.clear()
+            if (modes := profile.setup.surroundings.modes) != script_setup.modes.pickled:
+                script_setup.follow_modes(modes)
+            if initializer is not None:
+                self._initializer.prepare(*initializer)
+                classes.filled.clear()
+            if keeper.has_work or state != keeper.pickled:
+                keeper.apply(state)
+            fn = self._load_function(function) if function else None
+            part = "arguments"
+            if inputs:
+                self._load_inputs(inputs)
+            loaded: Any = payloads.loads(arguments) if arguments else _NO_ARGUMENTS
+            if fn is None:  # it shares objects with its arguments, and so came with them
+                fn, loaded = loaded
+            args, kwargs = loaded
+            if keeper.has_work or arrivals.shared or arrivals.generators or self._initializer.generators:
+                draws = self._take_arrivals()
+        except InitializerFailed as error:
+            return failed(
+                self._settings,
+                FailureKind.LAUNCH,
+                "The initializer failed",
+                text_of(error.with_traceback(None)),
+            )
+        except BaseException as error:
+            arrivals.shared.clear()
+            arrivals.generators.clear()
+            return self._cannot_travel(f"Its {part} could not be unpickled in the worker", error)
+        finally:
+            imports.loading = False
+            if inputs:
+                payloads.inputs.clear()
+        try:
+            value = fn(*args, **kwargs) if kwargs else fn(*args)
+            if isinstance(value, CoroutineType):
+                value = self._await(value, profile.setup.surroundings.async_library)
+        except BaseException as error:
+            if self._forked and not isinstance(error, SystemExit):
+                traceback.print_exc()  # nobody else will hear of it
+            if not (isinstance(error, SystemExit) and error.code in (0, None)):
+                return failed(self._settings, FailureKind.RAISED, "", _packed(error), _exit_code(error))
+            value = None
+        ended = time.monotonic()
+        if self._mpi:
+            _finalize_mpi()
+        try:
+            if (draws is not None or keeper.notes) and (
+                notes := [*keeper.notes, *(draws.notes(task) if draws else ())]
+            ):
+                keeper.notes.clear()
+                return (
+                    ended,
+                    0,
+                    payloads.dumps(Call(deliver, value, notices, notes), self._settings, HomewardPickler),
+                    False,
+                )
+            if payloads.is_plain(value) or payloads.has_plain_members(value):
+                return ended, 0, pickle.dumps(value, PROTOCOL), False
+            payload = payloads.dumps(value, self._settings, HomewardPickler)
+        except BaseException as error:
+            return self._cannot_travel(
+                f"Its result, of type {type(value).__name__}, could not be pickled", error
+            )
+        return ended, 0, payload, False
+
+    def _load_function(self, payload: payloads.Payload) -> Any:
+        """Use the last copy again only if no task can have changed it."""
+        if not isinstance(payload, bytes):
+            return payloads.loads(payload)
+        if (kept := self._functions.get(payload)) and kept[1].holds():
+            return kept[0]
+        fn = pickle.loads(payload)
+        is_alone = not (arrivals.shared or arrivals.generators)
+        if (
+            is_alone
+            and len(payload) <= self._settings.send_ahead_bytes
+            and (guard := guard_of(fn)) is not None
+        ):
+            if len(self._functions) >= _FUNCTIONS_KEPT:
+                self._functions.clear()
+            self._functions[payload] = fn, guard
+        return fn
+
+    def _load_inputs(self, inputs: payloads.Payload) -> None:
+        # They were pickled after `spawn`, so the arguments have the last word on a class that both bring.
+        brought = set(classes.filled)
+        payloads.inputs[:] = payloads.loads(inputs)
+        classes.filled.intersection_update(brought)
+
+    def _take_arrivals(self) -> Draws | None:
+        keeper = self._script_setup.state
+        if arrivals.shared:
+            keeper.share(arrivals.shared)
+        watched = [*arrivals.generators, *self._initializer.generators, *keeper.generators()]
+        arrivals.shared.clear()
+        arrivals.generators.clear()
+        # One generator may be known by several names.
+        return Draws(list({id(each[2]): each for each in reversed(watched)}.values())) if watched else None
+
+    def _await(self, coroutine: Coroutine[Any, Any, Any], library: str) -> Any:
+        """Run a coroutine under the library that its code names, or else the application's."""
+        runner = __import__(library_for(coroutine, library))
+
+        async def main() -> tuple[Any, BaseException | None]:
+            # Carried out by hand, since a loop takes some exceptions for its own cancellation or exit.
+            try:
+                return await coroutine, None
+            except BaseException as error:
+                return None, error
+
+        self._witness.coroutine = coroutine
+        try:
+            value, error = runner.run(main if runner.__name__ == "trio" else main())
+        finally:
+            self._witness.coroutine = None
+        if error is not None:
+            raise error
+        return value
+
+    def _cannot_travel(self, message: str, error: BaseException) -> Outcome:
+        return failed(
+            self._settings, FailureKind.SERIALIZATION, message, text_of(without_pickling_frames(error))
+        )
+
+    def _describe_handled(self, error: BaseException) -> bytes:
+        packed = pickle.dumps(pack(error))
+        return packed if len(packed) <= self._settings.inline_bytes else pickle.dumps(text_of(error))
+
+
+def _finalize_mpi() -> None:
+    """Do what mpi4py leaves to the interpreter's exit. It waits for every rank, so a failed one skips it."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()
+
+
+def _packed(error: BaseException) -> PackedError:
+    try:
+        return pack(without_first_frames(error, lambda frame: is_ours(frame.f_code.co_filename)))
+    except Exception as trouble:
+        print(f"callsheet could not take the exception apart: {trouble!r}", file=sys.stderr)
+        return text_of(error)
+
+
+def _exit_code(error: BaseException) -> int:
+    """Return the status that the exception would have given a script."""
+    return (
+        error.code if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 0 else 1
+    )

@@ -1,0 +1,1 @@
+"""Setting a worker up as the application's script has set itself up."""

@@ -1,0 +1,1 @@
+"""What crosses between processes, and how it is framed."""

@@ -1,0 +1,244 @@
+"""Messages over a transport that may be slow, and whose memory is limited.
+
+Only a window of bytes is on its way at a time. What waits for room is sent fairly: a large value goes in
+pieces, by turns with other large values and with everything else, and urgent messages join the next packet.
+So no transfer, however long, holds up a ping, a signal or another task by more than one window.
+"""
+
+import io
+import os
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from callsheet._model.settings import Settings
+from callsheet._pickling.picklers import PROTOCOL
+from callsheet.backends.system import linux
+from callsheet.backends.system.reactor import Reactor
+from callsheet.backends.wire.payloads import Blob
+
+_PIECES_PER_WINDOW = 16
+_PACKETS_PER_WINDOW = 32
+_RECEIPTS_PER_WINDOW = 4
+MOST_IN_FLIGHT = 2 * _PACKETS_PER_WINDOW
+"""A queue with room for this many is never filled by one link, its receipts included."""
+
+_PICKLE = -1
+
+
+class LinkError(Exception):
+    """The transport lost or reordered a packet."""
+
+
+class Piece(NamedTuple):
+    key: Hashable
+    part: int
+    """Which of the messages' blobs this continues, or `_PICKLE` for the messages, which come last."""
+    data: bytes
+    last: bool = False
+
+
+class Packet(NamedTuple):
+    number: int
+    cost: int
+    """What it takes of the window."""
+    receipt: int
+    """The cost of the packets that its sender has dealt with since its last one."""
+    messages: list[Any]
+    piece: Piece | None
+    withdrawn: list[Hashable]
+
+
+class Link:
+    """One end. It belongs to the reactor's thread; `post` must not block."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        settings: Settings,
+        post: Callable[[Packet], None],
+        on_sent: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._reactor = reactor
+        self._post = post
+        self._on_sent = on_sent
+        self._window = max(settings.link_backlog_bytes, _PACKETS_PER_WINDOW)
+        self._piece_bytes = self._window // _PIECES_PER_WINDOW
+        self._large = min(self._piece_bytes, settings.inline_bytes)  # so whatever has a blob is large
+        self._urgent: list[Any] = []
+        self._waiting: OrderedDict[Hashable, tuple[list[Any], int, bool]] = OrderedDict()
+        self._outgoing: OrderedDict[Hashable, Iterator[Piece]] = OrderedDict()
+        self._incoming: dict[Hashable, _Assembly] = {}
+        self._withdrawn: list[Hashable] = []
+        self._in_flight = self._owed = self._posted = self._received = 0
+        self._pieces_turn = False
+        self.backlog = 0
+        """Bytes that wait for room, not counting the transfers that have begun."""
+
+    @property
+    def transferring(self) -> bool:
+        return bool(self._outgoing)
+
+    @property
+    def drained(self) -> bool:
+        return not (self._urgent or self._waiting or self._outgoing or self._withdrawn)
+
+    def send(self, message: object, size: int = 0, key: Hashable = None) -> None:
+        """Send in order. A message with a `key` can be withdrawn, and is overtaken if it is large.
+
+        Messages that share a key must share their payloads, which then travel once.
+        """
+        if not self._waiting:
+            self._reactor.defer(self._pump)
+        if key in self._waiting:
+            self._waiting[key][0].append(message)
+        else:
+            large = key is not None and size > self._large
+            self._waiting[object() if key is None else key] = [message], size, large
+            self.backlog += size
+
+    def send_urgently(self, message: object) -> None:
+        self._urgent.append(message)
+        self._reactor.defer(self._pump)
+
+    def transfers(self) -> list[Hashable]:
+        """Return the keys of the large messages that have not wholly left."""
+        return [*(key for key, (_, _, large) in self._waiting.items() if large), *self._outgoing]
+
+    def withdraw(self, key: Hashable) -> bool:
+        """See to it that the messages with this key never arrive, unless it is too late."""
+        if key in self._waiting:
+            self.backlog -= self._waiting.pop(key)[1]
+        elif self._outgoing.pop(key, None):
+            self._withdrawn.append(key)
+        else:
+            return False
+        self._reactor.defer(self._pump)
+        return True
+
+    def receive(self, packet: Packet) -> list[Any]:
+        """Take a packet from the other end, and return the messages that it completes."""
+        number, cost, receipt, messages, piece, withdrawn = packet
+        if number != self._received:
+            raise LinkError(f"packet {number} arrived in place of packet {self._received}")
+        self._received += 1
+        self._in_flight -= receipt
+        self._owed += cost
+        self._reactor.defer(self._pump)
+        for key in withdrawn:
+            self._incoming.pop(key, None)
+        if piece is None:
+            return messages
+        if piece.key not in self._incoming:
+            self._incoming[piece.key] = _Assembly()
+        self._incoming[piece.key].add(piece)
+        return [*self._incoming.pop(piece.key).messages(), *messages] if piece.last else messages
+
+    def _pump(self) -> None:
+        while self._in_flight < self._window and not self.drained:
+            self._pieces_turn = not self._pieces_turn
+            if self._outgoing and (self._pieces_turn or not self._waiting):
+                piece = self._next_piece()
+                self._emit([], piece, len(piece.data))
+            else:
+                messages, size = self._next_batch()
+                if messages or not self._outgoing:
+                    self._emit(messages, None, size)
+        if self._owed >= self._window // _RECEIPTS_PER_WINDOW:
+            self._post_packet(0, [], None, [])
+        self._on_sent()
+
+    def _next_batch(self) -> tuple[list[Any], int]:
+        batch: list[Any] = []
+        total = 0
+        while self._waiting and total < self._piece_bytes:
+            key, (messages, size, large) = self._waiting.popitem(last=False)
+            self.backlog -= size
+            if large:
+                self._outgoing[key] = _pieces(key, messages, self._piece_bytes)
+            else:
+                batch += messages
+                total += size
+        return batch, total
+
+    def _next_piece(self) -> Piece:
+        key, pieces = self._outgoing.popitem(last=False)
+        piece = next(pieces)
+        if not piece.last:
+            self._outgoing[key] = pieces
+        return piece
+
+    def _emit(self, messages: list[Any], piece: Piece | None, size: int) -> None:
+        cost = max(size, self._window // _PACKETS_PER_WINDOW)
+        self._in_flight += cost
+        urgent, withdrawn, self._urgent, self._withdrawn = self._urgent, self._withdrawn, [], []
+        self._post_packet(cost, messages + urgent, piece, withdrawn)
+
+    def _post_packet(
+        self, cost: int, messages: list[Any], piece: Piece | None, withdrawn: list[Hashable]
+    ) -> None:
+        self._post(Packet(self._posted, cost, self._owed, messages, piece, withdrawn))
+        self._posted += 1
+        self._owed = 0
+
+
+def _pieces(key: Hashable, messages: list[Any], size: int) -> Iterator[Piece]:
+    file = io.BytesIO()
+    pickler = _BlobsApart(file)
+    pickler.dump(messages)
+    for blob, part in pickler.parts.items():
+        for start in range(0, blob.size if blob.fd is not None else 0, size):
+            assert blob.fd is not None
+            yield Piece(key, part, os.pread(blob.fd, size, start))
+    end = file.tell()
+    file.seek(0)
+    while data := file.read(size):
+        yield Piece(key, _PICKLE, data, file.tell() == end)
+
+
+class _BlobsApart(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, PROTOCOL)
+        self.parts: dict[Blob, int] = {}
+
+    def persistent_id(self, obj: object) -> object:
+        if isinstance(obj, Blob):
+            return self.parts.setdefault(obj, len(self.parts)), obj.size, obj.spans
+        return None
+
+
+class _Assembly:
+    """Large messages as they arrive. Each blob is a file in memory again."""
+
+    def __init__(self) -> None:
+        self._pickle = io.BytesIO()
+        self._blobs: dict[int, Blob] = {}
+
+    def add(self, piece: Piece) -> None:
+        if piece.part == _PICKLE:
+            self._pickle.write(piece.data)
+            return
+        try:
+            if piece.part not in self._blobs:
+                self._blobs[piece.part] = Blob(linux.open_memory_file("callsheet-value"), 0, ())
+            fd, data = self._blobs[piece.part].fd, memoryview(piece.data)
+            while fd is not None and data:
+                data = data[os.write(fd, data) :]
+        except OSError:
+            self._blobs[piece.part] = Blob(None, 0, ())  # loading this fails the one task, and says why
+
+    def messages(self) -> Any:
+        self._pickle.seek(0)
+        return _BlobsRejoined(self._pickle, self._blobs).load()
+
+
+class _BlobsRejoined(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, blobs: dict[int, Blob]) -> None:
+        super().__init__(file)
+        self._blobs = blobs
+
+    def persistent_load(self, pid: Any) -> Blob:
+        blob = self._blobs.setdefault(pid[0], Blob(None, 0, ()))
+        _, blob.size, blob.spans = pid
+        return blob

@@ -1,0 +1,162 @@
+"""Pickling values for the trip: small ones as bytes, large ones into shared memory."""
+
+import errno
+import io
+import mmap
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from callsheet._model.settings import Settings
+from callsheet._pickling.picklers import PROTOCOL
+from callsheet.backends.system import linux
+
+_SCALARS = frozenset({type(None), bool, int, float})
+_TEXTS = frozenset({str, bytes})
+_SHORT_TEXT = 1024
+_FEW_MEMBERS = 16
+
+
+class NeedsDescriptor(Exception):
+    """A blob was pickled without a way to send its descriptor."""
+
+
+class Blob:
+    """A pickle in an anonymous file, with its large buffers at `spans`. It is passed on by descriptor."""
+
+    __slots__ = ("fd", "size", "spans")
+
+    def __init__(self, fd: int | None, size: int, spans: tuple[tuple[int, int], ...]) -> None:
+        self.fd = fd  # None if the receiver had no descriptor to spare
+        self.size = size
+        self.spans = spans
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __reduce__(self) -> Any:
+        raise NeedsDescriptor
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.fd is not None:
+            close(self.fd)
+
+
+Payload: TypeAlias = bytes | Blob
+
+
+class _Spool:
+    """The file that a pickler writes to. It moves from the heap to a blob when it has grown large."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._small = io.BytesIO()
+        self._blob: Blob | None = None
+        self._buffers: list[pickle.PickleBuffer] = []
+        self._size = 0
+
+    def write(self, data: Any) -> None:
+        view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
+        self._check(self._size + len(view))
+        if self._blob is None and self._size + len(view) <= self._settings.inline_bytes:
+            self._size += self._small.write(view)
+        else:
+            self._append(view)
+
+    def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes <= self._settings.inline_bytes:
+            return True
+        self._buffers.append(buffer)
+        return False
+
+    def finish(self) -> Payload:
+        self._check(self._size + sum(buffer.raw().nbytes for buffer in self._buffers))
+        spans = []
+        for buffer in self._buffers:
+            self._append(memoryview(bytes(-self._size % mmap.PAGESIZE)))
+            spans.append((self._size, self._size + buffer.raw().nbytes))
+            self._append(buffer.raw())
+        if self._blob is None:
+            return self._small.getvalue()
+        self._blob.size, self._blob.spans = self._size, tuple(spans)
+        return self._blob
+
+    def _check(self, size: int) -> None:
+        if size > self._settings.value_bytes:
+            raise ValueError(
+                f"it takes more than {self._settings.value_bytes:,} bytes. "
+                "Pass a file's path instead, or raise Settings.value_bytes."
+            )
+
+    def _append(self, view: memoryview) -> None:
+        if self._blob is None:
+            self._blob = Blob(linux.open_memory_file("callsheet-value"), 0, ())
+            self._size = 0
+            self._append(self._small.getbuffer())
+        assert self._blob.fd is not None
+        self._size += len(view)
+        while view:
+            view = view[os.write(self._blob.fd, view) :]
+
+
+def is_plain(value: object) -> bool:
+    """Whether plain `pickle` is sure to do, and to give something small."""
+    kind = type(value)
+    return kind in _SCALARS or (kind in _TEXTS and len(value) < _SHORT_TEXT)  # type: ignore[arg-type]
+
+
+def has_plain_members(value: Any) -> bool:
+    """Whether it is a short list, tuple or dictionary of plain values, which plain `pickle` also does for."""
+    kind = type(value)
+    if (kind is not list and kind is not tuple and kind is not dict) or len(value) > _FEW_MEMBERS:
+        return False
+    return all(map(is_plain, value)) and (kind is not dict or all(map(is_plain, value.values())))
+
+
+def dumps(value: object, settings: Settings, pickler: Callable[..., pickle.Pickler]) -> Payload:
+    try:
+        return _spooled(value, settings, pickler)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+    # `ulimit -f` allows no blob of this size, but the value may still fit in a frame.
+    most = settings.frame_bytes // 4
+    try:
+        return _spooled(value, replace(settings, inline_bytes=most), pickler)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise ValueError(
+            f"it takes more than the {linux.largest_file():,} bytes that `ulimit -f` allows, and more than "
+            f"{most:,}. Raise that limit or Settings.frame_bytes, or pass a file's path instead."
+        ) from None
+
+
+def _spooled(value: object, settings: Settings, pickler: Callable[..., pickle.Pickler]) -> Payload:
+    spool = _Spool(settings)
+    pickler(spool, PROTOCOL, buffer_callback=spool.keep_in_band).dump(value)
+    return spool.finish()
+
+
+def loads(payload: Payload) -> Any:
+    if isinstance(payload, bytes):
+        return pickle.loads(payload)
+    if payload.fd is None:
+        raise OSError("there was no free file descriptor to receive it with. Raise `ulimit -n`.")
+    buffers = []
+    if payload.spans:
+        memory = linux.map_privately(payload.fd, payload.size)
+        buffers = [memory[start:end] for start, end in payload.spans]
+    # Opened anew for a position of its own: every rank has the same descriptor.
+    with open(f"/proc/self/fd/{payload.fd}", "rb") as file:
+        return pickle.load(file, buffers=buffers)
+
+
+inputs: list[object] = []
+"""While a task's arguments load, the values of its dependencies."""
+
+
+def input_value(position: int) -> object:
+    return inputs[position]

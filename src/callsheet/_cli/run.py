@@ -1,0 +1,192 @@
+"""`callsheet run`."""
+
+import asyncio
+import errno
+import os
+import shutil
+import signal
+import stat
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from callsheet._cli import text
+from callsheet._cli.logs import Labeller, labelled
+from callsheet._engine.choice import choose_backend
+from callsheet._model.facts import StreamName
+from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._model.failure.wording import story
+from callsheet._model.options import Retry
+from callsheet._model.requests import Launch
+from callsheet._model.tasks import Command
+from callsheet._runtime.handle import Handle
+from callsheet._runtime.runtime import Runtime
+from callsheet._runtime.spawner import Spawner
+from callsheet.actors.task import TaskActor
+from callsheet.backends.local import LocalBackend
+from callsheet.backends.system.allocation import this_host
+from callsheet.statemachine.lifecycle import State
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+_RETRIED = ("raised", "exited", "crashed", "timeout", "stalled")
+_RANK_COLOURS = (36, 35, 32, 33, 34, 96, 95, 92)
+# As timeout(1) and the shells have them
+_TIMED_OUT, _NOT_EXECUTABLE, _NOT_FOUND, _BY_SIGNAL = 124, 126, 127, 128
+
+
+class Request(NamedTuple):
+    command: tuple[str, ...]
+    ranks: int
+    mpi: bool
+    cores: int | None
+    gpus: int | None
+    timeout: float | None
+    stall_timeout: float | None
+    retries: int
+    grace: float
+    record: Path | None
+
+
+def _argv(words: tuple[str, ...]) -> tuple[str, ...]:
+    """A Python script that the system could not start by itself gets this interpreter, as under torchrun."""
+    script = words[0]
+    if script.endswith(".py") and os.path.isfile(script) and not shutil.which(script):
+        return sys.executable, *words
+    return words
+
+
+def _stdin() -> Path | None:
+    """Return a path to our own standard input, if it is a file or a pipe."""
+    if sys.stdin is None:
+        return None
+    mode = os.fstat(0).st_mode
+    return Path(f"/proc/{os.getpid()}/fd/0") if stat.S_ISREG(mode) or stat.S_ISFIFO(mode) else None
+
+
+class _Launcher:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._labeller = Labeller()
+        self._errors = text.console(stderr=True)
+        self._coloured = {"stdout": text.console().color_system, "stderr": self._errors.color_system}
+        self._mid_line = False
+        self._deaf: set[StreamName] = set()
+        self._handle: Handle[Any] | None = None
+        self._stopped_by: signal.Signals | None = None
+        self._cancelling: list[asyncio.Task[bool]] = []
+
+    async def run(self) -> int:
+        request, backend = self._request, choose_backend(None)
+        cores, total, stdin = request.cores or 1, None, None
+        if isinstance(backend, LocalBackend):
+            available = this_host("").cores
+            cores = request.cores or max(1, available // request.ranks)
+            total, stdin = max(available, cores * request.ranks), _stdin()
+        argv = _argv(request.command)
+        command = Command(
+            argv,
+            name=os.path.basename(request.command[0]),
+            stdin=stdin,
+            ranks=request.ranks,
+            cores=cores,
+            gpus=request.gpus,
+            mpi=request.mpi,
+            timeout=request.timeout,
+            stall_timeout=request.stall_timeout,
+            retry=Retry(request.retries, on=_RETRIED) if request.retries else None,
+        )
+        for number in _STOPPING:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+        runtime = Runtime(
+            backend, cores=total, grace=request.grace, record=request.record, forward_signals=_FORWARDED
+        )
+        runtime._add_equipment(self._equip)
+        async with runtime:
+            if self._stopped_by is None:
+                self._handle = runtime.spawn(command)
+                await self._handle.wait()
+        return self._conclude()
+
+    def _equip(self, spawner: Spawner) -> None:
+        spawner.collector._taps += (self._relay,)
+        spawner.engine.table.retry_observers += (self._note_retry,)
+
+    def _relay(self, launch: Launch, rank: int, stream: StreamName, data: bytes) -> None:
+        if self._request.ranks > 1:
+            label = "[rank {}] "
+            if self._coloured[stream]:
+                label = f"\x1b[{_RANK_COLOURS[rank % len(_RANK_COLOURS)]}m{label}\x1b[0m"
+            data = labelled(rank, self._labeller.feed(rank, stream, data), label)
+        if not data or stream in self._deaf:
+            return
+        try:
+            file = getattr(sys, stream).buffer
+            file.write(data)
+            file.flush()
+        except OSError as error:
+            self._deaf.add(stream)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())  # or Python complains as it exits
+            if error.errno == errno.EPIPE:  # as after `| head`
+                self._stop(signal.SIGPIPE)
+            else:
+                self._say(f"callsheet: {stream} cannot be written ({error.strerror}). The job goes on.")
+        else:
+            if stream == "stderr" or os.path.sameopenfile(1, 2):
+                self._mid_line = not data.endswith(b"\n")
+
+    def _note_retry(self, task: TaskActor) -> None:
+        if task.verdict is not None:
+            cause, of = task.verdict.failures[0], self._request.retries + 1
+            self._say(f"callsheet: attempt {task.job.attempt} of {of} failed: {self._blame(cause)}", "yellow")
+
+    def _stop(self, number: signal.Signals) -> None:
+        """The first signal gives the ranks their grace, and a second takes it away."""
+        grace = None if self._stopped_by is None or number is signal.SIGPIPE else 0
+        self._stopped_by = self._stopped_by or number
+        if self._handle is not None:
+            self._cancelling.append(asyncio.get_running_loop().create_task(self._handle.cancel(grace)))
+
+    def _conclude(self) -> int:
+        handle = self._handle
+        if handle is not None and handle.state is State.FAILED:
+            failures, task = handle.failures, handle._task
+            seconds = task.finished - task.began if task.began and task.finished else None
+            self._say(story(handle.name, failures, self._request.ranks, seconds, task.job.attempt))
+            self._say(f"callsheet: {self._blame(failures[0])}", "bold red")
+            return _exit_status(failures[0])
+        if self._stopped_by is None or (handle is not None and handle.state is State.DONE):
+            return 0
+        if self._stopped_by is not signal.SIGPIPE:
+            self._say(f"callsheet: stopped by {self._stopped_by.name}", "yellow")
+        return _BY_SIGNAL + self._stopped_by
+
+    def _blame(self, cause: Failure) -> str:
+        if self._request.ranks == 1 or cause.rank is None:
+            return str(cause)
+        return f"rank {cause.rank} on {cause.host}{' (suspected)' * cause.suspect}: {cause}"
+
+    def _say(self, message: str, style: str = "") -> None:
+        self._errors.print(text.styled("\n" * self._mid_line + message, style))
+        self._mid_line = False
+
+
+def _exit_status(cause: Failure) -> int:
+    if cause.kind in (FailureKind.TIMEOUT, FailureKind.STALLED):
+        return _TIMED_OUT
+    if cause.kind is FailureKind.LAUNCH:
+        return _NOT_FOUND if os.strerror(errno.ENOENT) in cause.message else _NOT_EXECUTABLE
+    if cause.signal is not None:
+        named = signal.Signals.__members__.get(cause.signal)
+        return _BY_SIGNAL + (named or int(cause.signal.split()[-1]))
+    return cause.exit_code or 1
+
+
+def launch(request: Request) -> int:
+    try:
+        return asyncio.run(_Launcher(request).run())
+    except (ValueError, RuntimeError, TimeoutError) as error:  # a refusal, which names its cause and cure
+        raise click.ClickException(text.one_line(str(error))) from None

@@ -1,0 +1,1 @@
+"""Running the actors on the application's event loop."""

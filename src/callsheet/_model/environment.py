@@ -1,0 +1,61 @@
+"""The environment and directory that a rank starts in."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from callsheet._model.gpus import GPU_VARIABLES
+from callsheet._model.resources import Slot
+
+_HOST_NAMES = frozenset({*GPU_VARIABLES, "GPU_DEVICE_ORDINAL", "HOST", "HOSTNAME", "TMPDIR"})
+_HOST_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "PALS_", "LSB_", "FLUX_", "SSH_")
+# These make a process pass for the application in Dragon's or a launcher's eyes.
+_IDENTITY_PREFIXES = ("DRAGON_", "PMIX_", "PMI_", "OMPI_COMM_WORLD_", "TORCHELASTIC_")
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Surroundings:
+    """The application as it was at `spawn`, and the task's own `env` and `cwd`."""
+
+    inherited: Mapping[str, str]
+    overlay: Mapping[str, str | None]
+    cwd: str
+    path: tuple[str, ...]
+    async_library: str
+    argv: tuple[str, ...] = ("",)
+    modes: bytes = b""
+    """Pickled: logging levels, warning filters, numeric modes and the like."""
+
+
+def rank_environment(
+    surroundings: Surroundings, slot: Slot, size: int | None, host_env: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Build a rank's variables. `size` is None without `ranks`; `host_env` is a remote host's own."""
+    env = dict(surroundings.inherited)
+    if host_env is not None:
+        env = {name: value for name, value in env.items() if not of_the_host(name)}
+        env |= {name: value for name, value in host_env.items() if of_the_host(name)}
+    env = {name: value for name, value in env.items() if not name.startswith(_IDENTITY_PREFIXES)}
+    if size is not None:
+        env.pop("MASTER_ADDR", None)
+        env.pop("MASTER_PORT", None)
+        env |= {
+            "RANK": str(slot.rank),
+            "WORLD_SIZE": str(size),
+            "LOCAL_RANK": str(slot.local_rank),
+            "LOCAL_WORLD_SIZE": str(slot.local_size),
+        }
+    overlay = {**surroundings.overlay, **(slot.env or {})}
+    # BLAS libraries follow OMP_NUM_THREADS only while their own variable is unset.
+    if "OMP_NUM_THREADS" not in env and "OMP_NUM_THREADS" not in overlay:
+        env = dict.fromkeys(_THREAD_VARIABLES, str(slot.cores)) | env
+    return {name: value for name, value in (env | overlay).items() if value is not None}
+
+
+def rank_directory(surroundings: Surroundings, slot: Slot) -> str:
+    return surroundings.cwd if slot.cwd is None else os.path.join(surroundings.cwd, slot.cwd)
+
+
+def of_the_host(name: str) -> bool:
+    return name in _HOST_NAMES or name.startswith(_HOST_PREFIXES)

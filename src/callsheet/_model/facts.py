@@ -1,0 +1,134 @@
+"""What a backend can report. Facts may come late or twice; none of them is a state."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failure.packing import PackedError
+
+StreamName: TypeAlias = Literal["stdout", "stderr"]
+
+
+class Problem(NamedTuple):
+    """What is known of a rank's failure beyond its exit code."""
+
+    kind: FailureKind
+    message: str = ""
+    error: PackedError | None = None
+    incidental: bool = False
+    """The error is that of a script's helper whose stderr was hidden, so the output's word comes first."""
+
+
+class Usage(NamedTuple):
+    """What a rank, or all of an attempt's ranks together, used."""
+
+    cpu_seconds: float
+    peak_memory: int
+    """Resident bytes of a rank's largest process."""
+
+
+class Started(NamedTuple):
+    """A rank began to run."""
+
+    attempt: int
+    rank: int = 0
+
+
+class Output(NamedTuple):
+    """A rank wrote bytes, in pieces of any size."""
+
+    attempt: int
+    rank: int
+    stream: StreamName
+    data: bytes
+
+
+class Exited(NamedTuple):
+    """A rank has ended: nothing of it still runs, and all its output has been reported."""
+
+    attempt: int
+    rank: int = 0
+    exit_code: int | None = 0
+    """Negative for a signal, as in `subprocess`."""
+    value: object = None
+    seconds: float = 0.0
+    """How long it ran."""
+    problem: Problem | None = None
+    started: bool = True
+    stopped: bool | None = None
+    """Whether a `Signal` reached it before it ended; None leaves that to the order of messages."""
+    stack: str = ""
+    clock: float | None = None
+    """When it ended, comparable only with other ranks on its host."""
+    usage: Usage | None = None
+
+
+class LaunchFailed(NamedTuple):
+    """A rank could not be started; with `rank=None`, none of those that have not started could."""
+
+    attempt: int
+    rank: int | None
+    error: BaseException | str
+
+
+class Lost(NamedTuple):
+    """The backend cannot tell what became of an attempt. Its cores stay booked until it has `Exited`."""
+
+    attempt: int
+    error: BaseException | str
+
+
+class Inspected(NamedTuple):
+    """Where a rank is. The stack is empty if it is not Python."""
+
+    attempt: int
+    rank: int
+    stack: str
+    handling: PackedError | None = None
+
+
+class Progressed(NamedTuple):
+    """A rank called `context().heartbeat()`."""
+
+    attempt: int
+
+
+class Withdrawn(NamedTuple):
+    """These launches have not started and never will, so their tasks can run elsewhere."""
+
+    attempts: tuple[int, ...]
+    core_queue: int | None = None
+
+
+class Alive(NamedTuple):
+    """A host gave a sign of life."""
+
+    host: str
+
+
+class HostLost(NamedTuple):
+    """A host is gone, with all that ran there. With `returning`, tasks wait for its `HostUp`."""
+
+    host: str
+    reason: str
+    returning: bool = False
+
+
+class HostUp(NamedTuple):
+    """A lost host can be used again, and nothing from before still runs there."""
+
+    host: str
+
+
+Fact: TypeAlias = (
+    Started
+    | Output
+    | Exited
+    | LaunchFailed
+    | Lost
+    | Inspected
+    | Progressed
+    | Withdrawn
+    | Alive
+    | HostLost
+    | HostUp
+)

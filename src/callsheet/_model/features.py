@@ -1,0 +1,37 @@
+"""What a backend can declare, and which of it a task needs."""
+
+from callsheet._model.requests import Plan
+
+FEATURES = {
+    "functions": "run a Task",
+    "commands": "run a Command",
+    "stdin": "feed a command's stdin",
+    "ranks": "run several ranks",
+    "env": "set env",
+    "cwd": "set cwd",
+    "cpus": "pin to CPUs",
+    "gpus": "assign GPUs",
+    "fresh": "start a fresh process for a function",
+    "mpi": "form an MPI world",
+    "dragon": "run a Dragon-managed process (start the program with `dragon`)",
+    "stacks": "show stacks",
+    "ping": "tell whether a host is alive",
+}
+
+
+def needed_features(plan: Plan) -> list[str]:
+    options, program, demand = plan.options, plan.program, plan.demand
+    needs = {
+        "functions": program is None,
+        "commands": program is not None,
+        "stdin": program is not None and (program.stdin, program.stdin_path) != (None, None),
+        "ranks": options.ranks is not None,
+        "env": options.env or any(need.env for need in demand),
+        "cwd": options.cwd or any(need.cwd for need in demand),
+        "cpus": any(need.cpus for need in demand),
+        "gpus": any(need.gpus is not None for need in demand),
+        "fresh": options.fresh and program is None,
+        "mpi": options.mpi,
+        "dragon": options.dragon,
+    }
+    return [feature for feature, needed in needs.items() if needed]

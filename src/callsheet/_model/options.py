@@ -1,0 +1,209 @@
+"""The options that a task can have, checked and made immutable."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from callsheet._model import checks
+from callsheet._model.failure.failures import FailureKind
+from callsheet._model.gpus import GPU_VARIABLES
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Env: TypeAlias = Mapping[str, PathLike | float | None]
+Cause: TypeAlias = type[BaseException] | str
+
+
+class FrozenEnv(Mapping[str, str | None]):
+    """Variables to lay over an environment; None removes one."""
+
+    def __init__(self, env: object) -> None:
+        if not isinstance(env, Mapping):
+            raise TypeError(f"env must be a mapping, such as env={{'NAME': 'value'}}, not {env!r}.")
+        self._values: dict[str, str | None] = {}
+        for name, value in env.items():
+            if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+                raise ValueError(f"{name!r} cannot name an environment variable. Use a string without '='.")
+            self._values[name] = None if value is None else checks.word(f"env[{name!r}]", value)
+
+    def __getitem__(self, name: str) -> str | None:
+        return self._values[name]
+
+    def __iter__(self) -> Any:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._values.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+def _ids(name: str, value: Any) -> list[Any]:
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a count or a list of ids, such as 2 or [0, 1], not {value!r}.")
+    return list(value)
+
+
+def _distinct(name: str, ids: tuple[Any, ...]) -> tuple[Any, ...]:
+    if len(set(ids)) < len(ids):
+        raise ValueError(f"{name}={list(ids)} names an id twice. List each one once.")
+    return ids
+
+
+def check_cores(name: str, value: object) -> int | tuple[int, ...]:
+    if isinstance(value, numbers.Integral):
+        return checks.whole(name, value, 1)
+    ids = tuple(checks.whole("A CPU id", cpu, 0) for cpu in _ids(name, value))
+    if not ids:
+        raise ValueError(f"{name}=[] leaves no CPU to run on. List at least one, or give a count.")
+    return _distinct(name, ids)
+
+
+def check_gpus(name: str, value: object) -> int | tuple[str, ...]:
+    if isinstance(value, numbers.Integral):
+        return checks.whole(name, value, 0)
+    return _distinct(name, tuple(checks.word("A GPU id", gpu).strip() for gpu in _ids(name, value))) or 0
+
+
+def _directory(name: str, value: object) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be a string or a Path, not {value!r}.")
+    return os.path.expanduser(checks.word(name, value))
+
+
+_PLACEMENT_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "host": checks.text,
+    "cores": check_cores,
+    "gpus": check_gpus,
+    "env": lambda _, env: FrozenEnv(env),
+    "cwd": _directory,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Ranks:
+    """`count` ranks of a job with a placement of their own. What is left out comes from the task."""
+
+    count: int
+    _: KW_ONLY
+    host: str | None = None
+    cores: int | Sequence[int] | None = None
+    gpus: int | Sequence[int | str] | None = None
+    env: Env | None = None
+    cwd: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", checks.whole("count", self.count, 1))
+        for name, check in _PLACEMENT_CHECKS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, check(name, value))
+
+
+# The others would fail the same way again, or are never a root cause.
+_RETRYABLE = [kind for kind in FailureKind if kind not in (FailureKind.DEPENDENCY, FailureKind.STOPPED)]
+
+
+def _cause(cause: object) -> Cause:
+    if isinstance(cause, type) and issubclass(cause, BaseException):
+        return cause
+    if isinstance(cause, str) and cause in _RETRYABLE:
+        return FailureKind(cause)
+    raise (ValueError if isinstance(cause, str) else TypeError)(
+        f"Retry cannot act on {cause!r}. Give exception classes, or these kinds: {', '.join(_RETRYABLE)}."
+    )
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Retry:
+    """Up to `times` further attempts, `delay` seconds apart, while the root cause matches `on`."""
+
+    times: int
+    on: tuple[Cause, ...]
+    delay: float
+
+    def __init__(
+        self, times: int, on: Cause | Iterable[Cause] = ("raised", "exited", "crashed"), delay: float = 0.0
+    ) -> None:
+        several = isinstance(on, Iterable) and not isinstance(on, str | type)
+        causes = tuple(map(_cause, on if several else [on]))  # type: ignore[arg-type]
+        if not causes:
+            raise ValueError("Retry(on=[]) would never retry. Name a cause, or leave `on` out.")
+        object.__setattr__(self, "times", checks.whole("times", times, 0))
+        object.__setattr__(self, "on", causes)
+        object.__setattr__(self, "delay", checks.seconds("delay", delay, zero=True))
+
+
+def _ranks(name: str, value: object) -> int | tuple[Ranks, ...]:
+    if isinstance(value, Ranks):
+        return (value,)
+    if not isinstance(value, list | tuple):
+        return checks.whole(name, value, 1)
+    if not value:
+        raise ValueError("ranks=[] has no ranks. List at least one Ranks(...), or leave it out.")
+    if not all(isinstance(group, Ranks) for group in value):
+        raise TypeError(f"ranks must be a count or a list of Ranks(count, ...), not {value!r}.")
+    return tuple(value)
+
+
+def _retry(name: str, value: object) -> Retry:
+    if not isinstance(value, Retry):
+        raise TypeError(f"{name} must be a Retry, such as retry=Retry(3), not {value!r}.")
+    return value
+
+
+def check_label(name: str, value: object) -> str:
+    """Return a key or a version as text, so that 7 and "7" are the same one."""
+    if not (label := checks.word(name, value)):
+        raise ValueError(f"{name} is empty. Give it some text, or leave it out.")
+    return label
+
+
+class Options(NamedTuple):
+    """A task's options, after checking."""
+
+    name: str | None = None
+    ranks: int | tuple[Ranks, ...] | None = None
+    cores: int | tuple[int, ...] = 1
+    gpus: int | tuple[str, ...] | None = None
+    host: str | None = None
+    env: FrozenEnv | None = None
+    cwd: str | None = None
+    timeout: float | None = None
+    stall_timeout: float | None = None
+    retry: Retry | None = None
+    fresh: bool = False
+    mpi: bool = False
+    dragon: bool = False
+    key: str | None = None
+    version: str | None = None
+
+
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    **_PLACEMENT_CHECKS,
+    "name": checks.text,
+    "ranks": _ranks,
+    "timeout": checks.seconds,
+    "stall_timeout": checks.seconds,
+    "retry": _retry,
+    "fresh": checks.flag,
+    "mpi": checks.flag,
+    "dragon": checks.flag,
+    "key": check_label,
+    "version": check_label,
+}
+NO_OPTIONS = Options()
+
+
+def check_options(what: str, given: Mapping[str, object]) -> Options:
+    checks.known(what, given, Options._fields)
+    values: dict[str, Any] = {
+        name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
+    }
+    if "gpus" in values and (both := [name for name in values.get("env", ()) if name in GPU_VARIABLES]):
+        raise ValueError(f"gpus sets {both[0]}, so env cannot. For certain GPUs, list them: gpus=[...].")
+    return Options(**values)

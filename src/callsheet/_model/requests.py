@@ -1,0 +1,153 @@
+"""A task as the actors and backends see it, and the requests that a backend gets."""
+
+from collections.abc import Sequence, Sized
+from typing import Any, NamedTuple
+
+from callsheet._model.environment import Surroundings, rank_directory, rank_environment
+from callsheet._model.options import Options
+from callsheet._model.resources import Demand, Slot
+
+make = tuple.__new__
+"""`make(Message, (every, field))` is three times faster than `Message(...)`. Only for every task's path."""
+
+
+class Program(NamedTuple):
+    """What a `Command` runs. Standard input is `stdin`, or the file at `stdin_path`, or empty."""
+
+    argv: tuple[str, ...]
+    stdin: bytes | None = None
+    stdin_path: str | None = None
+
+
+class ModuleText(NamedTuple):
+    """One of the user's modules, as the application has it."""
+
+    name: str
+    path: str
+    text: bytes | None
+    contents: bytes | None
+    """Its pickled members, if its file was edited before the text could be read."""
+    loaded: bool
+    """Whether the application has imported it."""
+
+
+class PackedFunction:
+    """A function, with all that a worker needs to see what the application sees."""
+
+    __slots__ = ("edition", "pieces", "size", "texts")
+
+    def __init__(self, pieces: tuple[Any, ...], size: int, edition: int, texts: Sequence[ModuleText]) -> None:
+        self.pieces = pieces
+        """What goes with each run. Only the worker looks inside."""
+        self.size = size
+        self.edition = edition
+        """Tasks of different editions of the user's modules never share a worker."""
+        self.texts = texts
+        """The edition's, which only grow in number. Each host is sent them once."""
+
+    def __len__(self) -> int:
+        return self.size
+
+
+class Plan(NamedTuple):
+    """What tasks that differ only in their arguments have in common."""
+
+    options: Options
+    demand: Demand
+    surroundings: Surroundings
+    function: Sized | None
+    """A `PackedFunction`; None for a command."""
+    program: Program | None
+    measure: bool = False
+    """Whether `Exited.usage` is wanted."""
+
+
+class Job(NamedTuple):
+    """One attempt at a task, ready to be placed."""
+
+    id: int
+    name: str
+    plan: Plan
+    arguments: Sized = b""
+    attempt: int = 1
+    inputs: Sized = b""
+    """The pickled values of the handles among the arguments."""
+
+    @property
+    def options(self) -> Options:
+        return self.plan.options
+
+
+class Launch(NamedTuple):
+    """Start a process for each slot. `attempt` identifies them in every later request and fact."""
+
+    attempt: int
+    job: Job
+    slots: tuple[Slot, ...]
+    core_queue: int | None = None
+    """Launches on one core queue share a core: each starts when the one before it has ended."""
+
+    @property
+    def program(self) -> Program | None:
+        """What to execute; None for a function."""
+        return self.job.plan.program
+
+    @property
+    def size(self) -> int | None:
+        """The number of ranks; None for a task without `ranks`."""
+        return None if self.job.plan.options.ranks is None else len(self.slots)
+
+    @property
+    def reports_by_output(self) -> bool:
+        """Whether its errors may be only in its output. MPI functions print theirs, then call `Abort`."""
+        return self.program is not None or self.job.options.mpi
+
+    def env(self, rank: int) -> dict[str, str]:
+        """Return a rank's whole environment, but for MASTER_ADDR and MASTER_PORT."""
+        return rank_environment(self.job.plan.surroundings, self.slots[rank], self.size)
+
+    def cwd(self, rank: int) -> str:
+        """Return a rank's working directory."""
+        return rank_directory(self.job.plan.surroundings, self.slots[rank])
+
+
+class Signal(NamedTuple):
+    """Send a signal to every process of an attempt. One that has ended is left alone."""
+
+    launch: Launch
+    number: int
+    stopping: bool = True
+    """False for a signal that is only passed on from the application."""
+
+    @property
+    def attempt(self) -> int:
+        return self.launch.attempt
+
+
+class Inspect(NamedTuple):
+    """Report `Inspected` for each rank that has not exited."""
+
+    launch: Launch
+
+    @property
+    def attempt(self) -> int:
+        return self.launch.attempt
+
+
+class Withdraw(NamedTuple):
+    """Report `Withdrawn` for the core queue's launches that have not started, even if there are none."""
+
+    host: str
+    core_queue: int
+
+
+class Ping(NamedTuple):
+    """Report `Alive` if the host answers."""
+
+    host: str
+
+
+class Abandon(NamedTuple):
+    """The host counts as lost: end what is left there, then report `HostUp` or a final `HostLost`."""
+
+    host: str

@@ -1,0 +1,107 @@
+"""Every timeout and size, by name."""
+
+from dataclasses import MISSING, Field, dataclass, fields
+from itertools import zip_longest
+
+from callsheet._model import checks
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """Timeouts, in seconds, and limits. Pass one as `Runtime(settings=...)`."""
+
+    start_timeout: float = 60.0
+    """For a backend, a worker or an MPI launcher to start, and for a custom backend to start a task."""
+    call_timeout: float = 5.0
+    """For one call into a custom backend; after that, later calls go ahead on a new thread."""
+    host_timeout: float = 20.0
+    """Silence after which a busy host counts as lost."""
+    kill_timeout: float = 10.0
+    """For SIGKILL to be confirmed; after that the task fails as `lost`."""
+    linger_seconds: float = 0.25
+    """For a failed job's other ranks to end by themselves, before they are stopped."""
+    stack_timeout: float = 2.0
+    """For ranks to say where they are."""
+    gil_timeout: float = 0.3
+    """For a rank to answer from Python; after that its stack is dumped from a signal handler."""
+    exit_timeout: float = 2.0
+    """For a worker that is no longer needed to run its `atexit` handlers."""
+    close_timeout: float = 15.0
+    """For a backend to stop."""
+    turn_seconds: float = 0.001
+    """Work that the actors do before they give the event loop back; 8 times this in a loop of spawns."""
+    batch_seconds: float = 0.02
+    """For a worker to gather brief tasks' results while it has more queued. None waits twice as long."""
+    start_attempts: int = 3
+    """Tries at starting a worker or a node agent."""
+    output_bytes: int = 16 * MIB
+    """Output kept per attempt, shared evenly by its ranks and streams. Also a `logs()` reader's backlog."""
+    line_bytes: int = 64 * KIB
+    """Longer lines reach `logs()` and `echo` in pieces."""
+    stderr_tail_bytes: int = 4 * KIB
+    """The size of `Failure.stderr_tail`."""
+    event_backlog: int = 100_000
+    """State changes held for each `events()` reader."""
+    pending_tasks: int = 10_000_000
+    """Unfinished tasks; `spawn` refuses more, and `room()` waits."""
+    map_window: int = 4096
+    """The most items that `map` has in flight, unless the runtime has more than half as many cores."""
+    map_bytes: int = 256 * MIB
+    """Pickled arguments that `map` has in flight, beyond two items per core."""
+    value_bytes: int = 64 * GIB
+    """One pickled function, set of arguments or result."""
+    inline_bytes: int = 16 * MIB
+    """Larger values travel in shared memory instead of inside a frame."""
+    frame_bytes: int = 1 * GIB
+    """One frame between the application, an agent and a worker."""
+    link_backlog_bytes: int = 4 * MIB
+    """Unsent bytes at which an agent stops reading output, so that its writers wait."""
+    send_ahead: int = 4096
+    """Brief tasks handed to one worker at a time; 1 turns sending ahead off."""
+    send_ahead_bytes: int = 64 * KIB
+    """A task with more pickled arguments than this is not sent ahead."""
+    idle_workers_per_core: int = 2
+    """Warm workers kept while they have nothing to do."""
+    tasks_per_worker: int | None = None
+    """Tasks after which a warm worker is replaced; None for never."""
+    record_interval: float = 0.05
+    """Between two writes to a record."""
+    record_heartbeat: float = 10.0
+    """Between writes that only note that the run is alive; a killed run's end is known this closely."""
+    record_timeout: float = 60.0
+    """For a record that another process has locked, and for the last write when the runtime closes."""
+    record_backlog_bytes: int = 256 * MIB
+    """What may wait for a record's disk. Beyond it output is left out, and the gap marked."""
+    progress_interval: float = 0.2
+    """Between two drawings of the progress bar."""
+    progress_line_interval: float = 30.0
+    """Between two lines of progress where no bar can be drawn, as in a batch job's log."""
+    module_compare_bytes: int = 32 * KIB
+    """A module's variable up to this size goes with each task that reaches it, in case it was changed."""
+    module_state_bytes: int = 16 * MIB
+    """One that is known to have been changed goes up to this size. Beyond it there is a warning."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is float:
+                checks.seconds(field.name, value)
+            elif value is not None or field.default is not None:
+                checks.whole(field.name, value, 1)
+        if self.frame_bytes < 4 * self.inline_bytes:
+            raise ValueError(
+                f"frame_bytes ({self.frame_bytes}) must be at least four times inline_bytes "
+                f"({self.inline_bytes}), so that a task fits in a frame. Lower inline_bytes."
+            )
+
+
+def _set_state(settings: Settings, values: list[object]) -> None:
+    """A record may hold one that an earlier release pickled, by position. So new fields must come last."""
+    for field, value in zip_longest(fields(settings), values, fillvalue=MISSING):
+        assert isinstance(field, Field)
+        object.__setattr__(settings, field.name, field.default if value is MISSING else value)
+
+
+Settings.__setstate__ = _set_state  # type: ignore[attr-defined]

@@ -1,0 +1,299 @@
+"""Immutable descriptions of work: `Task` for a function, `Command` for a program."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypedDict, TypeVar, Unpack, overload
+
+from callsheet._model import checks
+from callsheet._model.options import NO_OPTIONS, Env, Options, PathLike, Ranks, Retry, check_options
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+_SHELL_WORDS = frozenset(
+    {"if", "for", "while", "until", "case", "cd", "set", "trap", "export", "exec", "(", "{"}
+)
+_NO_KWARGS: Mapping[str, Any] = MappingProxyType({})
+
+
+class RunOptions(TypedDict, total=False):
+    """The options that a `map` shares among its items."""
+
+    cores: int | Sequence[int]
+    gpus: int | Sequence[int | str] | None
+    host: str | None
+    env: Env | None
+    cwd: PathLike | None
+    timeout: float | None
+    stall_timeout: float | None
+    retry: Retry | None
+    fresh: bool
+    mpi: bool
+    dragon: bool
+    version: str | int | None
+
+
+class TaskOptions(RunOptions, total=False):
+    name: str | None
+    key: PathLike | int | None
+    after: Iterable[object] | None
+
+
+class Description(Generic[T_co]):
+    """Something that `Runtime.spawn` can run. Options can be read as attributes."""
+
+    __slots__ = ("_after", "_options", "_parts")
+    _options: Options
+    _parts: tuple[Any, ...]
+    _after: tuple[object, ...]
+
+    def _describe(self, parts: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._parts = parts
+        if options:
+            self._after = _upstream(options.pop("after", None))
+            self._options = check_options(type(self).__name__, options)
+        else:
+            self._after = ()
+            self._options = NO_OPTIONS
+
+    @property
+    def after(self) -> tuple[object, ...]:
+        return self._after
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, option: str) -> Any: ...
+
+    def _given(self) -> dict[str, object]:
+        pairs = zip(Options._fields, self._options, NO_OPTIONS, strict=True)
+        given: dict[str, object] = {name: value for name, value, default in pairs if value != default}
+        return given | {"after": self._after} if self._after else given
+
+    def _identity(self) -> tuple[object, ...]:
+        return type(self), self._parts, self._options, self._after
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Description) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        # Arguments need not be hashable, so they are left out.
+        return hash((self._parts[0], self._options))
+
+    def _show(self, *shown: str) -> str:
+        options = (f"{name}={value!r}" for name, value in self._given().items())
+        return f"{type(self).__name__}({', '.join([*shown, *options])})"
+
+
+for _index, _option in enumerate(Options._fields):
+    setattr(Description, _option, property(partial(lambda index, self: self._options[index], _index)))
+
+
+def _upstream(after: Any) -> tuple[object, ...]:
+    if after is None:
+        return ()
+    return tuple(after) if isinstance(after, Iterable) else (after,)
+
+
+def function_name(fn: object) -> str:
+    if type(fn) is FunctionType:
+        return fn.__name__
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _refuse_function(fn: object) -> NoReturn:
+    cure = (
+        "To run a program, use Command([...])."
+        if isinstance(fn, str | list | os.PathLike)
+        else "Pass the function itself, without calling it: Task(f, args=(...))."
+    )
+    raise TypeError(f"Task needs a callable, but got {type(fn).__name__}. {cure}")
+
+
+class Task(Description[T_co]):
+    """A call of a plain or `async` function, in another process."""
+
+    __slots__ = ()
+
+    @overload
+    def __new__(
+        cls,
+        fn: Callable[..., Coroutine[Any, Any, T]],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Task[T]: ...
+    @overload
+    def __new__(
+        cls,
+        fn: Callable[..., Coroutine[Any, Any, T]],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: int | Sequence[Ranks],
+        **options: Unpack[TaskOptions],
+    ) -> Task[list[T]]: ...
+    @overload
+    def __new__(
+        cls,
+        fn: Callable[..., T],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Task[T]: ...
+    @overload
+    def __new__(
+        cls,
+        fn: Callable[..., T],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ranks: int | Sequence[Ranks],
+        **options: Unpack[TaskOptions],
+    ) -> Task[list[T]]: ...
+    def __new__(cls, fn: Any, args: Any = (), kwargs: Any = None, **options: Any) -> Task[Any]:
+        if not callable(fn):
+            _refuse_function(fn)
+        if type(args) is not tuple:
+            if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+                kind = type(args).__name__
+                raise TypeError(f"args must be a tuple or list, not {kind}. For one argument: args=(value,).")
+            args = tuple(args)
+        if kwargs is not None:
+            if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+                raise TypeError("kwargs must map parameter names to values, such as kwargs={'seed': 7}.")
+            kwargs = dict(kwargs) or None
+        self = object.__new__(cls)
+        self._describe((fn, args, kwargs), options)
+        return self
+
+    @property
+    def fn(self) -> Callable[..., Any]:
+        return self._parts[0]  # type: ignore[no-any-return]
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self._parts[1]  # type: ignore[no-any-return]
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._parts[2] or _NO_KWARGS)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return partial(type(self), **self._given()), self._parts  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return self._show(function_name(self.fn))
+
+
+@dataclass(frozen=True, slots=True)
+class CommandResult:
+    """The value of a command, or of one of its ranks."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+def _argv(argv: object, shell: bool) -> str | tuple[str, ...]:
+    if isinstance(argv, str | bytes):
+        if not shell:
+            raise TypeError(
+                f"Command got the string {argv!r}. Give a list, such as ['ls', '-l'], "
+                "or pass shell=True to have /bin/sh read the string."
+            )
+        if not argv.strip():
+            raise ValueError("The command is empty. Give the shell something to run.")
+        return checks.word("The command", argv)
+    if isinstance(argv, os.PathLike):
+        argv = [argv]
+    if not isinstance(argv, Iterable) or isinstance(argv, Mapping | set):
+        cure = "To run a function, use Task(f)." if callable(argv) else "Give one such as ['ls', '-l']."
+        raise TypeError(f"Command needs a list of arguments, not {type(argv).__name__}. {cure}")
+    given = list(argv)
+    words = [checks.word(f"argv[{index}]", word) for index, word in enumerate(given)]
+    if not words or not words[0]:
+        raise ValueError("argv is empty. Start it with the program to run.")
+    if isinstance(given[0], os.PathLike) and os.sep not in words[0]:
+        words[0] = os.path.join(os.curdir, words[0])  # Path("./solver") has dropped its "./"
+    return tuple(words)
+
+
+class Command(Description[T_co]):
+    """A program. `stdin` is the text or bytes to feed it, or the `Path` of a file to read."""
+
+    __slots__ = ()
+
+    @overload
+    def __new__(
+        cls,
+        argv: PathLike | Sequence[PathLike | float],
+        *,
+        shell: bool = False,
+        stdin: bytes | PathLike | None = None,
+        ranks: None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Command[CommandResult]: ...
+    @overload
+    def __new__(
+        cls,
+        argv: PathLike | Sequence[PathLike | float],
+        *,
+        shell: bool = False,
+        stdin: bytes | PathLike | None = None,
+        ranks: int | Sequence[Ranks],
+        **options: Unpack[TaskOptions],
+    ) -> Command[list[CommandResult]]: ...
+    def __new__(cls, argv: Any, *, shell: bool = False, stdin: Any = None, **options: Any) -> Command[Any]:
+        if isinstance(stdin, os.PathLike):
+            from pathlib import Path
+
+            stdin = Path(stdin)
+        elif isinstance(stdin, bytearray | memoryview):
+            stdin = bytes(stdin)
+        elif not isinstance(stdin, str | bytes | None):
+            raise TypeError(f"stdin must be text, bytes or the Path of a file, not {type(stdin).__name__}.")
+        self = object.__new__(cls)
+        self._describe((_argv(argv, checks.flag("shell", shell)), shell, stdin), options)
+        return self
+
+    @property
+    def argv(self) -> str | tuple[str, ...]:
+        return self._parts[0]  # type: ignore[no-any-return]
+
+    @property
+    def shell(self) -> bool:
+        return self._parts[1]  # type: ignore[no-any-return]
+
+    @property
+    def stdin(self) -> str | bytes | os.PathLike[str] | None:
+        return self._parts[2]  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        rebuild = partial(type(self), shell=self.shell, stdin=self.stdin, **self._given())  # type: ignore[arg-type]
+        return rebuild, (self.argv,)
+
+    def __repr__(self) -> str:
+        return self._show(repr(self.argv), *["shell=True"] * self.shell)
+
+
+def exec_argv(command: Command[Any]) -> tuple[str, ...]:
+    """Return what to execute. The items of a list stay text, also under a shell."""
+    if isinstance(command.argv, str):
+        return "/bin/sh", "-c", command.argv
+    return ("/bin/sh", "-c", shlex.join(command.argv)) if command.shell else command.argv
+
+
+def command_name(command: Command[Any]) -> str:
+    program = command.argv.split()[0].rstrip(";") if isinstance(command.argv, str) else command.argv[0]
+    return "sh" if program in _SHELL_WORDS or "=" in program else os.path.basename(program)

@@ -1,0 +1,233 @@
+"""Running one function over many items, a bounded number at a time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import AsyncIterable, Callable, Iterable
+from threading import get_ident
+from typing import Any, Generic, Self, TypeVar
+
+import anyio
+
+from callsheet._engine.engine import Engine
+from callsheet._engine.loops import Flag, start_detached
+from callsheet._runtime.handle import Handle, mark_seen, outcome, tell_task
+from callsheet.actors.messages import Cancel
+from callsheet.actors.task import Listener, TaskActor
+from callsheet.statemachine.lifecycle import TERMINAL
+
+T = TypeVar("T")
+_ITEMS_PER_CHECKPOINT = 36
+_WIDENING = 8  # for each item that has finished
+_LEAST_CEILING = 512
+_ITEMS_PER_CORE_SECOND = 3000
+_END = object()
+
+
+class _Window:
+    """The items in flight. It starts narrow and widens as they finish, so slow items are not read early."""
+
+    def __init__(self, spawn: Callable[[Any, Listener], Handle[Any]], ordered: bool, engine: Engine) -> None:
+        settings, cores = engine.settings, sum(host.cores for host in engine.hosts)
+        self._spawn = spawn
+        self._ordered = ordered
+        self._least = 2 * cores
+        self._most = max(self._least, settings.map_window)
+        # Enough to keep the core queues full. More would only wait, and lengthen each garbage collection.
+        self._most_running = max(
+            self._least, _LEAST_CEILING, int(cores * engine.lookahead * _ITEMS_PER_CORE_SECOND)
+        )
+        self._most_bytes = settings.map_bytes
+        self._pending_limit = settings.pending_tasks
+        self._engine = engine
+        self.held: dict[TaskActor, Handle[Any]] = {}
+        self.line: deque[TaskActor] = deque()
+        """In the order in which they are to be yielded."""
+        self._started = self._finished = self._item_bytes = 0
+        self.exhausted = False
+        self.source_error: Exception | None = None
+        self.readers: list[Flag] = []
+        self.feeder: Flag | None = None
+        self.thread = get_ident()
+
+    def room(self) -> int:
+        by_size = max(self._least, self._most_bytes // (self._item_bytes or 1))
+        running = (
+            min(self._least + _WIDENING * self._finished, by_size, self._most_running) if self._started else 1
+        )
+        return min(running - (self._started - self._finished), self._most - len(self.held), self._vacancies())
+
+    @property
+    def well_stocked(self) -> bool:
+        """Whether the reader is the slower side."""
+        unread = len(self.held) - (self._started - self._finished)
+        return unread > self._least + _ITEMS_PER_CHECKPOINT and self.ready
+
+    def _vacancies(self) -> int:
+        return self._pending_limit - len(self._engine.table.live)
+
+    async def wait(self, flag: Flag) -> None:
+        """Wait for one of its own items or, if it has none under way, for others' tasks to make room."""
+        if self._started == self._finished and self._vacancies() <= 0:
+            await self._engine.until(lambda: self._vacancies() > 0)
+        else:
+            await flag.wait()
+
+    def add(self, item: object) -> None:
+        handle = self._spawn(item, self._on_end)
+        task = handle._task
+        self._started += 1
+        if (size := len(task.job.arguments)) > self._item_bytes:
+            self._item_bytes = size
+        self.held[task] = handle
+        if self._ordered:
+            self.line.append(task)
+
+    def end(self, error: Exception | None = None) -> None:
+        self.exhausted, self.source_error = True, error
+        self.wake()
+
+    def wake(self) -> None:
+        while self.readers:
+            self.readers.pop().set()
+        if (feeder := self.feeder) is not None:
+            self.feeder = None
+            feeder.set()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.line) and self.line[0].state in TERMINAL
+
+    def cancel(self) -> None:
+        self.exhausted = True
+        for task in reversed(list(self.held)):
+            if task.state not in TERMINAL:
+                tell_task(task, Cancel(task.job.id))
+            mark_seen(task)
+
+    def _on_end(self, task: TaskActor) -> None:
+        self._finished += 1
+        if not self._ordered:
+            self.line.append(task)
+        if self.readers or self.feeder:
+            self.wake()
+
+    async def feed(self, items: AsyncIterable[Any], scope: anyio.CancelScope) -> None:
+        """Read an async source in a task of its own, so that waiting for it holds back no result."""
+        try:
+            with scope:
+                async for item in items:
+                    while self.room() <= 0:
+                        self.feeder = flag = Flag()
+                        if self.room() <= 0:
+                            await self.wait(flag)
+                    self.add(item)
+                    if not self._started % _ITEMS_PER_CHECKPOINT:
+                        await anyio.lowlevel.checkpoint()
+        except Exception as error:
+            self.end(error)
+        except BaseException:  # such as a cancelled future that the source was awaiting
+            self.end(RuntimeError("The source of the items was cancelled."))
+            raise
+        else:
+            self.end()
+
+
+class Mapping(Generic[T]):
+    """What `Runtime.map` returns. Closing it, or letting go of it, cancels the items that are left."""
+
+    def __init__(
+        self,
+        spawn: Callable[[Any, Listener], Handle[Any]],
+        items: Iterable[Any] | AsyncIterable[Any],
+        ordered: bool,
+        handles: bool,
+        engine: Engine,
+    ) -> None:
+        self._window = _Window(spawn, ordered, engine)
+        self._handles = handles
+        self._feeding: anyio.CancelScope | None = None
+        self._async_items = items if isinstance(items, AsyncIterable) else None
+        self._items = None if isinstance(items, AsyncIterable) else iter(items)
+        self._until_checkpoint = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        window = self._window
+        self._until_checkpoint -= 1
+        line = window.line
+        if self._until_checkpoint <= 0 or not line or line[0].state not in TERMINAL:
+            await self._wait_for_next()
+        task = line.popleft()
+        handle = window.held.pop(task)
+        if window.feeder is not None:
+            window.wake()
+        if self._handles:
+            return handle  # type: ignore[return-value]
+        try:
+            return outcome(task)  # type: ignore[no-any-return]
+        except Exception:
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        """Cancel the items that are left, and wait for them to end."""
+        window = self._window
+        self._abandon()
+        for task, handle in list(window.held.items()):
+            await handle._ended()
+            mark_seen(task)
+        window.held.clear()
+        window.line.clear()
+        window.source_error = None
+
+    def __del__(self) -> None:
+        if hasattr(self, "_until_checkpoint"):
+            self._abandon()
+
+    def _abandon(self) -> None:
+        self._async_items = None
+        if self._feeding is not None and not self._window.exhausted and self._window.thread == get_ident():
+            self._feeding.cancel()
+        self._window.cancel()
+
+    async def _wait_for_next(self) -> None:
+        window = self._window
+        self._until_checkpoint = _ITEMS_PER_CHECKPOINT
+        if self._async_items is not None:
+            items, self._async_items = self._async_items, None
+            self._feeding = scope = anyio.CancelScope()
+            start_detached(lambda: window.feed(items, scope))
+        while True:
+            more_room = self._top_up()
+            if window.exhausted and not window.held:
+                window.wake()  # any other reader
+                error, window.source_error = window.source_error, None
+                raise error or StopAsyncIteration
+            window.readers.append(flag := Flag())
+            await (anyio.lowlevel.checkpoint() if more_room or window.ready else window.wait(flag))
+            if window.ready:  # unless another reader came first
+                if not more_room:
+                    self._top_up()
+                return
+
+    def _top_up(self) -> bool:
+        """Spawn a bounded number of items, and return whether there is room for more."""
+        window = self._window
+        if self._items is None or window.exhausted or window.well_stocked:
+            return False
+        try:
+            budget = 2 * _ITEMS_PER_CHECKPOINT
+            while (count := min(window.room(), budget)) > 0:
+                budget -= count
+                for _ in range(count):
+                    if (item := next(self._items, _END)) is _END:
+                        window.end()
+                        return False
+                    window.add(item)
+        except Exception as error:
+            window.end(error)  # raised in its turn, after the items before it
+            return False
+        return not budget

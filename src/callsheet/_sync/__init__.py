@@ -1,0 +1,1 @@
+"""Using a runtime without `async`."""

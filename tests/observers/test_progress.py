@@ -1,0 +1,85 @@
+import os
+import re
+import weakref
+from types import SimpleNamespace
+
+import anyio
+import pytest
+from jupyter_client import KernelManager
+
+from callsheet import Runtime, Settings, State, Task
+from callsheet._observers.progress import Counts
+from callsheet.testing.conformance.support import Gate
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_log_gets_plain_lines_that_count_a_maps_unread_items(capsys, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    wait, seen = gate.wait, ""
+    settings = Settings(progress_interval=0.01, progress_line_interval=0.01)
+    async with Runtime("local", cores=1, progress=True, settings=settings) as rt:
+        await rt.spawn(Task(int, ("x",))).wait()
+        values = rt.map(lambda n: n < 1 or wait(), range(60))
+        await anext(values)
+        while not re.search(r"callsheet: 1/61 done, 1 failed, 1 running, \S+ left\n", seen):
+            await anyio.sleep(0.01)
+            seen += capsys.readouterr().err
+        gate.open()
+        assert len([value async for value in values]) == 59
+    gate.close()
+    assert re.search(r"callsheet: 60/61 done, 1 failed, took \S+\n$", capsys.readouterr().err)
+
+
+def test_time_left_goes_by_the_tasks_that_really_ran():
+    counts = Counts(weakref.WeakSet())
+
+    def enter(count, *states, slots=()):
+        history = [each for state in states for each in (state, 100.0)]
+        for _ in range(count):
+            counts.observe(SimpleNamespace(state=states[-1], history=history, slots=slots))
+
+    enter(1000, State.NEW)
+    assert counts.tally(100).left is None
+    enter(900, State.NEW, State.RUNNING, State.DONE)  # reused
+    enter(10, State.NEW, State.RUNNING, State.DONE, slots=("a core",))
+    assert counts.tally(120).left == 180
+
+
+def test_terminal_gets_a_bar_below_what_is_printed(on_terminal):
+    source = """if True:
+        import asyncio, sys
+        from callsheet import Runtime, Task
+        async def main():
+            async with Runtime(progress=True, echo=True) as rt:
+                await rt.spawn(Task(print, ("[/bold] stays text",)))
+            assert sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+        asyncio.run(main())
+    """
+    shown = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", on_terminal(["-c", source]))
+    assert re.search(r"\[/bold\] stays text.*━ 1/1 done, 0 failed, took \S+\s*$", shown, re.S)
+
+
+@pytest.mark.heavy
+def test_notebook_gets_one_output_that_is_updated(tmp_path):
+    manager = KernelManager(
+        transport="ipc", ip=str(tmp_path / "ipc"), connection_file=str(tmp_path / "k.json")
+    )
+    manager.start_kernel(cwd=tmp_path, env={**os.environ, "IPYTHONDIR": str(tmp_path)})
+    client, messages = manager.client(), []
+    cell = (
+        "import callsheet, time\n"
+        "async with callsheet.Runtime(cores=1, progress=True) as rt:\n"
+        "    [_ async for _ in rt.map(time.sleep, [0.2] * 4)]"
+    )
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        client.execute_interactive(cell, output_hook=messages.append, timeout=60)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
+    first, *updates = [each for each in messages if each["msg_type"] not in ("status", "execute_input")]
+    assert first["msg_type"] == "display_data"
+    assert {each["msg_type"] for each in updates} == {"update_display_data"}
+    assert "4/4 done" in updates[-1]["content"]["data"]["text/html"]
