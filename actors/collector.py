@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+from callsheet._model.diagnosis.hints import Hint, HintFinder, Weight
 from callsheet._model.facts import StreamName
-from callsheet._model.failure.hints import Hint, HintFinder, Weight
 from callsheet._model.requests import Job, Launch
 from callsheet._model.transcript import Transcript
 from callsheet.actors.actor import Actor, Stage, expect

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.diagnosis.hints import Hint
 from callsheet._model.facts import StreamName, Usage
-from callsheet._model.failure.blame import Verdict
-from callsheet._model.failure.hints import Hint
 from callsheet._model.requests import Launch
 from callsheet._model.transcript import Transcript
 

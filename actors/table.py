@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 from typing import Any
 
-from callsheet._model.failure.blame import Verdict
+from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.requests import Job
 from callsheet.actors.actor import Actor, Stage, handler_name
 from callsheet.actors.messages import AskStacks, Cancel

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from callsheet._model.attempt import Attempt
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.diagnosis.wording import deserves_retry
 from callsheet._model.facts import Usage
-from callsheet._model.failure.blame import Verdict
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.wording import deserves_retry
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.requests import Job, Launch
 from callsheet._model.resources import Slot
 from callsheet._model.transcript import Transcript

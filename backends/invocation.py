@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from callsheet._model.facts import Exited, Problem
-from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failures import FailureKind
 from callsheet._model.requests import Launch, PackedFunction
 from callsheet._model.settings import Settings
 from callsheet.backends.node.agent.probe_reader import ProbeReader

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from callsheet._model.diagnosis.blame import Deadline, Verdict, judge
+from callsheet._model.diagnosis.evidence import Evidence, succeeded
+from callsheet._model.diagnosis.hints import Hint
 from callsheet._model.facts import Exited, Inspected, Usage
-from callsheet._model.failure.blame import Deadline, Verdict, judge
-from callsheet._model.failure.evidence import Evidence, succeeded
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.hints import Hint
+from callsheet._model.failures import FailureKind
 from callsheet._model.requests import Launch
 from callsheet._model.tasks import CommandResult
 from callsheet._model.transcript import Transcript

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from signal import SIGKILL
 
 from callsheet._model import facts
+from callsheet._model.diagnosis.blame import Deadline
+from callsheet._model.diagnosis.evidence import succeeded
 from callsheet._model.facts import Exited, Problem
-from callsheet._model.failure.blame import Deadline
-from callsheet._model.failure.evidence import succeeded
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.packing import text_of
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.packing import text_of
 from callsheet._model.requests import Abandon, Inspect, Job, Launch, Ping, Signal, Withdraw, make
 from callsheet.actors import messages as m
 from callsheet.actors.actor import Actor, Stage, expect

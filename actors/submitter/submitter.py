@@ -3,12 +3,12 @@
 import math
 from heapq import heapify, heappop, heapreplace
 
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.diagnosis.evidence import with_error
 from callsheet._model.facts import HostLost, HostUp, Withdrawn
-from callsheet._model.failure.blame import Verdict
-from callsheet._model.failure.evidence import with_error
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.packing import text_of
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.options import NO_OPTIONS, Options
+from callsheet._model.packing import text_of
 from callsheet._model.requests import Job, Launch, Withdraw, make
 from callsheet._model.resources import Demand
 from callsheet.actors.actor import Actor, Stage

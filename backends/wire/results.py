@@ -3,8 +3,8 @@
 import pickle
 
 from callsheet._model.facts import Exited, Problem, Usage
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.packing import text_of
+from callsheet._model.failures import FailureKind
+from callsheet._model.packing import text_of
 from callsheet._model.requests import make
 from callsheet.backends.wire import payloads
 

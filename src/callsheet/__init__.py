@@ -6,7 +6,7 @@ from callsheet._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from callsheet._model.attempt import Attempt
-    from callsheet._model.failure.failures import (
+    from callsheet._model.failures import (
         Failure,
         FailureKind,
         RemoteError,
@@ -65,7 +65,7 @@ if not TYPE_CHECKING:
             "callsheet._runtime.waiting": "Settlement",
             "callsheet._model.attempt": "Attempt",
             "callsheet.backends.node.worker.context": "Context context",
-            "callsheet._model.failure.failures": "Failure FailureKind RemoteError TaskCanceled TaskFailed "
+            "callsheet._model.failures": "Failure FailureKind RemoteError TaskCanceled TaskFailed "
             "TaskTimeout",
             "callsheet.statemachine.lifecycle": "State",
             "callsheet._model.lines": "Line",

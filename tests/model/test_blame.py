@@ -3,13 +3,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from callsheet._model.diagnosis.blame import Deadline, judge
+from callsheet._model.diagnosis.evidence import Evidence
+from callsheet._model.diagnosis.hints import Hint, Weight
+from callsheet._model.diagnosis.wording import story
 from callsheet._model.facts import Exited, Inspected, Problem
-from callsheet._model.failure.blame import Deadline, judge
-from callsheet._model.failure.evidence import Evidence
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.hints import Hint, Weight
-from callsheet._model.failure.packing import PackedError
-from callsheet._model.failure.wording import story
+from callsheet._model.failures import FailureKind
+from callsheet._model.packing import PackedError
 
 IN_COLLECTIVE = '  File "torch/distributed/distributed_c10d.py", line 9, in all_reduce\n    work.wait()\n'
 IN_OWN_CODE = '  File "train.py", line 5, in load\n    time.sleep(600)\n'

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callsheet import RemoteError
-from callsheet._model.failure.packing import pack, unpack
+from callsheet._model.packing import pack, unpack
 
 
 def travel(error):

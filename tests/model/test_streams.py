@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callsheet._model.failure.hints import HintFinder
+from callsheet._model.diagnosis.hints import HintFinder
 from callsheet._model.lines import LineSplitter
 from callsheet._model.resources import Slot
 from callsheet._model.transcript import Cursor, Transcript

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from callsheet._model.failure.packing import PackedError
 from callsheet._model.lines import decode
+from callsheet._model.packing import PackedError
 from callsheet._model.settings import Settings
 from callsheet.backends.node.probe import _callsheet_probe as witness
 from callsheet.backends.system import processes

@@ -15,7 +15,7 @@ from resource import struct_rusage
 from typing import TYPE_CHECKING, Any
 
 from callsheet._model.facts import Exited, Inspected, Output, Problem, Progressed, Started, StreamName, Usage
-from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failures import FailureKind
 from callsheet._model.lines import decode
 from callsheet._model.settings import KIB
 from callsheet.backends.node.agent.fork import fork_worker

@@ -10,8 +10,8 @@ from functools import partial
 from types import CoroutineType
 from typing import Any
 
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.packing import PackedError, pack, text_of
+from callsheet._model.failures import FailureKind
+from callsheet._model.packing import PackedError, pack, text_of
 from callsheet._model.requests import ModuleText
 from callsheet._model.settings import Settings
 from callsheet._pickling import classes

@@ -4,8 +4,8 @@ import time
 from typing import TypeAlias
 
 from callsheet._model.facts import Problem
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.packing import PackedError
+from callsheet._model.failures import FailureKind
+from callsheet._model.packing import PackedError
 from callsheet._model.settings import Settings
 from callsheet._pickling.picklers import HomewardPickler
 from callsheet.backends.wire import payloads

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failures import FailureKind
 from callsheet._model.requests import Program
 from callsheet._model.settings import Settings
 from callsheet.backends.node import probe

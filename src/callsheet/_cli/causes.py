@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.wording import cause_key
+from callsheet._model.diagnosis.wording import cause_key
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._record.reader import Record, Run, TaskRow
 
 

@@ -15,9 +15,9 @@ import click
 from callsheet._cli import text
 from callsheet._cli.logs import Labeller, labelled
 from callsheet._engine.choice import choose_backend
+from callsheet._model.diagnosis.wording import story
 from callsheet._model.facts import StreamName
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.wording import story
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.options import Retry
 from callsheet._model.requests import Launch
 from callsheet._model.tasks import Command

@@ -15,7 +15,7 @@ from rich.text import Text
 from callsheet._cli import text
 from callsheet._cli.causes import Cause, causes_of
 from callsheet._cli.text import counted, lines, one_line, styled
-from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failures import FailureKind
 from callsheet._record.reader import Record, Run
 from callsheet._record.resuming import summary
 

@@ -10,8 +10,8 @@ from callsheet._cli import text
 from callsheet._cli.logs import tail
 from callsheet._cli.status import Status, describe_cause
 from callsheet._cli.text import counted, duration, lines, one_line, styled
-from callsheet._model.failure.failures import Failure
-from callsheet._model.failure.wording import story
+from callsheet._model.diagnosis.wording import story
+from callsheet._model.failures import Failure
 from callsheet._record.reader import INTERRUPTED, AttemptRow, Record, Run, TaskRow
 
 _LOG_LINES = 20

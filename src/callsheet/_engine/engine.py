@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from callsheet._engine.loops import Flag, LoopDriver, defer_interrupts, drive_here, in_event_loop
 from callsheet._engine.other_loops import Guests
-from callsheet._model.failure.blame import Verdict
-from callsheet._model.failure.evidence import with_error
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.packing import text_of
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.diagnosis.evidence import with_error
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.packing import text_of
 from callsheet._model.resources import Host
 from callsheet._model.settings import Settings
 from callsheet.actors import Actor, Collector, Monitor, Reaper, Submitter

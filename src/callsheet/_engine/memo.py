@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from callsheet._engine.engine import Engine
-from callsheet._model.failure.blame import Verdict
+from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.requests import Job
 from callsheet._runtime.snapshots.pickling import CannotTravel
 from callsheet._runtime.snapshots.tasks import Inputs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from callsheet._model.facts import StreamName
-from callsheet._model.failure.failures import Failure
+from callsheet._model.failures import Failure
 from callsheet._model.transcript import Transcript
 
 

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.packing import PackedError
+from callsheet._model.failures import FailureKind
+from callsheet._model.packing import PackedError
 
 StreamName: TypeAlias = Literal["stdout", "stderr"]
 

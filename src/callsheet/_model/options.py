@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from callsheet._model import checks
-from callsheet._model.failure.failures import FailureKind
+from callsheet._model.failures import FailureKind
 from callsheet._model.gpus import GPU_VARIABLES
 
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from callsheet._model.options import NO_OPTIONS, FrozenEnv, Options
+from callsheet._model.reference import TaskReference
 from callsheet._model.tasks import Command
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.taking import Fingerprint
@@ -80,7 +81,7 @@ class _Abridged(reprlib.Repr):
             return f"{name}.{x.name}"
         if isinstance(x, os.PathLike):
             return self.repr_str(os.fsdecode(x), level)
-        if type(x).__module__ == "callsheet._runtime.handle":
+        if isinstance(x, TaskReference):
             return f"<value of {self.repr_str(x.name, level)}>"
         if level > 0 and dataclasses.is_dataclass(type(x)):
             names = [field.name for field in dataclasses.fields(x) if field.repr][: self.maxdict]

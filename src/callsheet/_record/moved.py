@@ -14,7 +14,7 @@ _MODULES = {
     "callsheet.statemachine.checks": "callsheet._model.checks",
     "callsheet.statemachine.environment": "callsheet._model.environment",
     "callsheet.statemachine.facts": "callsheet._model.facts",
-    "callsheet.statemachine.failures": "callsheet._model.failure.failures",
+    "callsheet.statemachine.failures": "callsheet._model.failures",
     "callsheet.statemachine.lines": "callsheet._model.lines",
     "callsheet.statemachine.options": "callsheet._model.options",
     "callsheet.statemachine.resources": "callsheet._model.resources",

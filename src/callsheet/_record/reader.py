@@ -15,7 +15,7 @@ from heapq import nlargest
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._record import folder as files
 from callsheet._record.folder import RecordError, explained, storable
 from callsheet._record.resuming import Reason, listed, phrase

@@ -14,10 +14,11 @@ import anyio
 from callsheet._engine.loops import Flag
 from callsheet._model import checks
 from callsheet._model.attempt import Attempt
+from callsheet._model.diagnosis.wording import exception_for, story
 from callsheet._model.facts import StreamName
-from callsheet._model.failure.failures import Failure, FailureKind, TaskCanceled
-from callsheet._model.failure.wording import exception_for, story
+from callsheet._model.failures import Failure, FailureKind, TaskCanceled
 from callsheet._model.lines import Line
+from callsheet._model.reference import TaskReference
 from callsheet._model.transcript import Cursor
 from callsheet.actors.messages import AskStacks, Cancel
 from callsheet.actors.task import Listener, TaskActor
@@ -106,7 +107,7 @@ def error_of(task: TaskActor) -> Exception:
     return error
 
 
-class Handle(Generic[T_co]):
+class Handle(TaskReference, Generic[T_co]):
     """A spawned task. Await it for its value, any number of times; cancelling a waiter leaves it alone."""
 
     __slots__ = ("__weakref__", "_classes", "_task")

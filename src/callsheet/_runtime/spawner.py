@@ -7,7 +7,7 @@ from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 from callsheet._engine.engine import Engine
-from callsheet._model.failure.blame import Verdict
+from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.features import FEATURES, needed_features
 from callsheet._model.options import NO_OPTIONS, Options
 from callsheet._model.requests import Job, PackedFunction, Plan, Program, make

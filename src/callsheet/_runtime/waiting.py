@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import Any, Generic, TypeVar
 
 from callsheet._engine.loops import Flag
-from callsheet._model.failure.wording import cause_key, story
+from callsheet._model.diagnosis.wording import cause_key, story
 from callsheet._runtime.handle import Handle, listen, mark_seen, unlisten
 from callsheet.actors.task import TaskActor
 from callsheet.statemachine.lifecycle import TERMINAL, State

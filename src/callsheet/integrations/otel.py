@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from callsheet._model.attempt import Attempt
-from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._runtime.runtime import Runtime
 from callsheet._runtime.spawner import Spawner
 from callsheet.actors.task import TaskActor

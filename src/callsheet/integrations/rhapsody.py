@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 
 from callsheet._model import checks
 from callsheet._model.facts import StreamName
-from callsheet._model.failure.failures import FailureKind, TaskFailed
+from callsheet._model.failures import FailureKind, TaskFailed
 from callsheet._model.requests import Launch
 from callsheet._runtime.handle import Handle, error_of
 from callsheet._runtime.runtime import Runtime

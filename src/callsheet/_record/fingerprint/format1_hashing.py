@@ -11,9 +11,9 @@ from typing import Any
 import cloudpickle
 from joblib.hashing import Hasher, NumpyHasher  # type: ignore[import-untyped]
 
+from callsheet._model.reference import TaskReference
 from callsheet._record.fingerprint.format1 import digest, take_apart
 from callsheet._record.moved import module_in_format_1
-from callsheet._runtime.handle import Handle
 
 
 class _Canonical(Hasher):  # type: ignore[misc]
@@ -29,7 +29,7 @@ class _Canonical(Hasher):  # type: ignore[misc]
             super().memoize(obj)
 
     def save(self, obj: object) -> None:
-        if type(obj) is Handle:  # written directly, since a fan-in has very many
+        if issubclass(type(obj), TaskReference):  # written directly, since a fan-in has very many
             self.write(b"\0handle %d\0" % self._positions[obj])
             return
         if (parts := self._stand_in(obj)) is not None:

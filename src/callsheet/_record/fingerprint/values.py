@@ -25,13 +25,13 @@ from typing import Any
 
 import cloudpickle
 
+from callsheet._model.reference import TaskReference
 from callsheet._pickling import singletons
 from callsheet._pickling.bytecode import Chain, uses_of
 from callsheet._pickling.picklers import attributes_of, find_by_name, globals_of, is_dispatcher, is_wrapper
 from callsheet._pickling.places import Absent
 from callsheet._record.fingerprint.arrays import parts_of_array
 from callsheet._record.fingerprint.bytecode import of_bytecode
-from callsheet._runtime.handle import Handle
 from callsheet._usercode import provenance
 from callsheet._usercode.catalog import Source, catalog
 from callsheet._usercode.definitions import DESCRIPTORS
@@ -163,7 +163,7 @@ class Describer:
             return _hashed(b"scalar", [marshal.dumps(value, 2)])
         if kind is tuple or kind is frozenset:
             return self._of_container(value)
-        if kind is Handle:
+        if issubclass(kind, TaskReference):
             return _hashed(b"handle", [b"%d" % self._handles[value]])
         if isinstance(value, FunctionType | type) or is_wrapper(value):
             own_code = self._label is None and isinstance(value, FunctionType) and not _is_library(value)

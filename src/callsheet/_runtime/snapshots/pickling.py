@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from callsheet._model.failure.blame import Verdict
-from callsheet._model.failure.evidence import with_error
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.packing import text_of
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.diagnosis.evidence import with_error
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.packing import text_of
 from callsheet._pickling.picklers import PROTOCOL, Reducer, is_wrapper, without_pickling_frames
 from callsheet._runtime.handle import Handle
 from callsheet._usercode.discovery import Findings, OutboundPickler

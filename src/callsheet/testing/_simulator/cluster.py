@@ -5,8 +5,8 @@ from signal import SIGKILL, SIGSEGV
 from typing import Any
 
 from callsheet._model import facts
-from callsheet._model.failure.failures import FailureKind
-from callsheet._model.failure.packing import PackedError
+from callsheet._model.failures import FailureKind
+from callsheet._model.packing import PackedError
 from callsheet._model.requests import Abandon, Inspect, Launch, Ping, Signal, Withdraw
 from callsheet.actors.actor import Actor
 from callsheet.actors.messages import BackendBroke

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from callsheet._model.facts import Exited, LaunchFailed
-from callsheet._model.failure.failures import Failure, FailureKind
+from callsheet._model.failures import Failure, FailureKind
 from callsheet._runtime.handle import Handle
 from callsheet.actors.task import TaskActor
 from callsheet.statemachine.lifecycle import State

@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from callsheet._model.failure.evidence import Evidence, failure_of, with_error
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.hints import Weight
-from callsheet._model.failure.packing import PackedError
+from callsheet._model.diagnosis.evidence import Evidence, failure_of, with_error
+from callsheet._model.diagnosis.hints import Weight
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.packing import PackedError
 
 _PEER_GONE = re.compile(
     r"Connection(?:Reset|Aborted)?Error|BrokenPipeError|BrokenBarrierError|DistNetworkError|EOFError"

@@ -5,10 +5,10 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 
-from callsheet._model.failure.blame import Verdict, timed_out_waiting
-from callsheet._model.failure.failures import Failure, FailureKind, TaskFailed, TaskTimeout
-from callsheet._model.failure.packing import add_note, unpack
+from callsheet._model.diagnosis.blame import Verdict, timed_out_waiting
+from callsheet._model.failures import Failure, FailureKind, TaskFailed, TaskTimeout
 from callsheet._model.options import Retry
+from callsheet._model.packing import add_note, unpack
 
 _TIMEOUTS = (FailureKind.TIMEOUT, FailureKind.STALLED)
 _DEATHS = (FailureKind.EXITED, FailureKind.CRASHED)

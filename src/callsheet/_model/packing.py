@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
-from callsheet._model.failure.failures import RemoteError
+from callsheet._model.failures import RemoteError
 from callsheet._pickling.picklers import dumps_homeward
 
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")

@@ -4,10 +4,10 @@ import signal
 from dataclasses import replace
 from typing import NamedTuple
 
+from callsheet._model.diagnosis.hints import Hint
 from callsheet._model.facts import Exited, Inspected
-from callsheet._model.failure.failures import Failure, FailureKind
-from callsheet._model.failure.hints import Hint
-from callsheet._model.failure.packing import PackedError
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.packing import PackedError
 
 _OUR_SIGNALS = (-signal.SIGTERM, -signal.SIGKILL)
 
