@@ -162,6 +162,12 @@ def shape(error):
     return type(error), str(error), members, shape(error.__cause__), shape(error.__context__)
 
 
+@pytest.mark.parametrize("args", [(None, "no device"), (5, None), (None, None), (None, "gone", "a.txt")])
+def test_os_error_without_a_number_or_a_reason_keeps_its_class(args):
+    arrived, refusal = travel(OSError(*args))
+    assert (type(arrived), str(arrived), refusal) == (OSError, str(OSError(*args)), None)
+
+
 @given(errors())
 def test_any_tree_of_exceptions_keeps_its_shape(error):
     assert shape(travel(error)[0]) == shape(error)

@@ -97,9 +97,18 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
                     value = member.__get__(error)
                 except AttributeError:
                     continue  # a slot that was never set
-                # OSError prints a filename that was set to None, but not one that was never set.
-                if value is not None or cls.__module__ != "builtins":
+                if value is not None or cls.__module__ != "builtins" or _prints_none(error, name):
                     yield name, value
+
+
+def _prints_none(error: BaseException, name: str) -> bool:
+    """Tell a built-in field that was set to None from one that was never set, which reads as None too.
+
+    OSError prints only the first kind, so its message is the one way to know.
+    """
+    if not isinstance(error, OSError) or name not in ("errno", "strerror"):
+        return False
+    return _shown(OSError.__str__, error).startswith("[Errno ")
 
 
 def _has_own_pickling(cls: type) -> bool:
