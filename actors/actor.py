@@ -1,4 +1,8 @@
-"""The base of every actor, and the little that an actor knows of the world."""
+"""The base of every actor, and the little that an actor knows of the world.
+
+An actor reaches the other actors, the clock and the settings only through its `Stage`. That is what lets the
+simulator run the very same actors, with messages delivered in any order that it draws.
+"""
 
 import logging
 import re
@@ -7,6 +11,8 @@ from typing import Any, Protocol, TypeVar
 
 from callsheet._model.resources import Host
 from callsheet._model.settings import Settings
+from callsheet.actors.observer import Observers
+from callsheet.actors.view import TaskView
 
 T = TypeVar("T")
 
@@ -40,13 +46,20 @@ class Stage(Protocol):
     hosts: Sequence[Host]
     features: frozenset[str]
     lookahead: float
+    """How many seconds of work may wait in a core queue; 0 if the backend has no core queues."""
+    observers: Observers
 
     def now(self) -> float: ...
 
-    def after(self, seconds: float, address: Address, message: Any) -> Timer: ...
+    def after(self, seconds: float, address: Address, message: Any) -> Timer:
+        """Tell a message after a delay."""
+
+    def find(self, task_id: int) -> TaskView | None:
+        """Return a task that has not ended, to show it to observers."""
 
 
 def handler_name(message_type: type) -> str:
+    """Return "on_grace_expired" for `GraceExpired`."""
     return "on" + re.sub(r"_*([A-Z])", r"_\1", message_type.__name__).lower()
 
 
@@ -60,7 +73,7 @@ def expect(value: object, kind: type[T]) -> T:
 class Actor:
     """Handles one message at a time: a `GraceExpired` goes to `on_grace_expired`.
 
-    Handlers are synchronous, and act only on the actor's own state and by sending messages.
+    Handlers are synchronous. They change only the actor's own state, send messages and call observers.
     """
 
     _stage: Stage
@@ -76,12 +89,12 @@ class Actor:
         kind = type(message)
         (self._handlers.get(kind) or self._find_handler(kind))(message)
 
-    def _receive_batch(self, messages: list[Any]) -> None:
-        if type(self).receive is not Actor.receive:
+    def _receive_batch(self, messages: Sequence[Any]) -> None:
+        if type(self).receive is not Actor.receive:  # a subclass that overrides it expects every message
             for message in messages:
                 self.receive(message)
             return
-        kind = None
+        kind = None  # messages come in runs of one kind, which share a look-up
         for message in messages:
             if type(message) is not kind:
                 kind = type(message)

@@ -1,7 +1,10 @@
-"""The stdio collector: bounded output for each attempt, rank and stream."""
+"""The stdio collector: bounded output for each attempt, rank and stream.
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+The monitor ends an attempt only after the collector has answered its `Seal`. That is why a task's output is
+complete, and observers have seen all of it, before the task is in a terminal state.
+"""
+
+from typing import NamedTuple
 
 from callsheet._model.diagnosis.hints import Hint, HintFinder, Weight
 from callsheet._model.facts import StreamName
@@ -10,11 +13,8 @@ from callsheet._model.transcript import Transcript
 from callsheet.actors.actor import Actor, Stage, expect
 from callsheet.actors.messages import Collect, OutputGrew, Seal, Sealed
 
-Tap: TypeAlias = Callable[[Launch, int, StreamName, bytes], None]
-"""Gets all output, unbounded, and then empty bytes for each stream that had any."""
 
-
-class _Open(NamedTuple):
+class _AttemptOutput(NamedTuple):
     launch: Launch
     transcript: Transcript
     finders: dict[tuple[int, StreamName], HintFinder]
@@ -23,15 +23,13 @@ class _Open(NamedTuple):
 class Collector(Actor):
     """Keeps the head and tail of each stream, and watches a command's for its likeliest error."""
 
-    _taps: tuple[Tap, ...] = ()
-
     def keep(self, job: Job, rank: int, stream: StreamName, data: bytes) -> bytes:
         """Hook: see each piece of output as it arrives, and return what is to be kept of it."""
         return data
 
     def _join(self, stage: Stage) -> None:
         super()._join(stage)
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _AttemptOutput] = {}  # by launch id
 
     def _leftovers(self) -> list[object]:
         return list(self._open)
@@ -47,38 +45,43 @@ class Collector(Actor):
         if not data:
             return
         if launch.attempt not in self._open:
-            self._open[launch.attempt] = _Open(
-                launch, Transcript(launch.slots, self.settings.output_bytes), {}
-            )
+            transcript = Transcript(launch.slots, self.settings.output_bytes)
+            self._open[launch.attempt] = _AttemptOutput(launch, transcript, {})
         _, transcript, finders = self._open[launch.attempt]
         transcript.append(rank, stream, data, self._stage.now())
-        if launch.reports_by_output:
+        if launch.reports_by_output:  # the finder reads it now, since the transcript drops the middle
             if (rank, stream) not in finders:
                 finders[rank, stream] = HintFinder(self.settings.line_bytes)
             finders[rank, stream].feed(data)
-        for tap in self._taps:
-            tap(launch, rank, stream, data)
+        self._show_observers(launch, rank, stream, data)
         self._stage.tasks.tell(OutputGrew(launch.job.id, launch, transcript))
 
     def on_seal(self, message: Seal) -> None:
-        if message.attempt not in self._open:  # `keep` kept nothing
-            self._stage.monitor.tell(Sealed(message.attempt, None, {}))
+        output = self._open.pop(message.launch_id, None)
+        if output is None:  # `keep` kept nothing
+            self._stage.monitor.tell(Sealed(message.launch_id, None, {}))
             return
-        launch, transcript, finders = self._open.pop(message.attempt)
-        for tap in self._taps:
-            for rank, stream in transcript.streams:
-                tap(launch, rank, stream, b"")
-        hints: dict[int, Hint] = {}
-        # "stderr" sorts first, and so wins a tie.
-        for (rank, stream), finder in sorted(finders.items(), key=lambda item: item[0]):
-            hint = finder.finish()
-            if (
-                hint
-                and hint.weight is Weight.TROUBLE
-                and stream == "stdout"
-                and transcript.last(rank, "stderr", 1)
-            ):
-                continue  # results often speak of errors and failures, so stderr's last line is likelier
-            if hint is not None and (rank not in hints or hint.weight > hints[rank].weight):
-                hints[rank] = hint
-        self._stage.monitor.tell(Sealed(message.attempt, transcript, hints))
+        for rank, stream in output.transcript.streams:
+            self._show_observers(output.launch, rank, stream, b"")
+        self._stage.monitor.tell(Sealed(message.launch_id, output.transcript, _best_hints(output)))
+
+    def _show_observers(self, launch: Launch, rank: int, stream: StreamName, data: bytes) -> None:
+        observers = self._stage.observers
+        if observers.on_wrote and (task := self._stage.find(launch.job.id)) is not None:
+            observers.call(observers.on_wrote, task, rank, stream, data)
+
+
+def _best_hints(output: _AttemptOutput) -> dict[int, Hint]:
+    """Return each rank's likeliest error line, from either of its streams."""
+    best: dict[int, Hint] = {}
+    for rank, stream in sorted(output.finders):  # "stderr" sorts first, and so wins a tie
+        hint = output.finders[rank, stream].finish()
+        if hint is None:
+            continue
+        # Results often speak of errors and failures, so anything on stderr is likelier than such a line.
+        only_trouble_on_stdout = stream == "stdout" and hint.weight is Weight.TROUBLE
+        if only_trouble_on_stdout and output.transcript.last(rank, "stderr", 1):
+            continue
+        if rank not in best or hint.weight > best[rank].weight:
+            best[rank] = hint
+    return best

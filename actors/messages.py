@@ -1,6 +1,12 @@
-"""What the core actors say to each other. Private: facts are in the past tense, requests imperative."""
+"""What the core actors say to each other. Facts are in the past tense, and requests in the imperative.
 
-from collections.abc import Callable
+A message holds values only, never a callback: an answer is another message. That keeps every exchange where
+the simulator can reorder it. The messages are private, but users' stored stories quote their names, so
+renaming one needs a line in `testing/_simulator/story.py`.
+
+`task` is a task's id. `launch_id` identifies one attempt in the runtime; it is `Launch.attempt`.
+"""
+
 from typing import NamedTuple
 
 from callsheet._model.diagnosis.blame import Verdict
@@ -13,18 +19,28 @@ from callsheet._model.transcript import Transcript
 
 
 class Cancel(NamedTuple):
-    """Passed on to the submitter, which knows where the task is."""
+    """The task passes it on to the submitter, which knows where the task is."""
 
     task: int
     grace: float | None = None
 
 
 class AskStacks(NamedTuple):
+    """Find out where each rank is. The answer is `StacksArrived`, unless the task ends first."""
+
     task: int
-    reply: Callable[[dict[int, str]], None]
+
+
+class StacksArrived(NamedTuple):
+    """It answers everyone who is asking about the task."""
+
+    task: int
+    stacks: dict[int, str]
 
 
 class Began(NamedTuple):
+    """An attempt's first rank has started."""
+
     task: int
     launch: Launch
 
@@ -36,6 +52,8 @@ class OutputGrew(NamedTuple):
 
 
 class Ended(NamedTuple):
+    """An attempt is over and its output is complete. It succeeded unless there is a verdict."""
+
     task: int
     launch: Launch
     seconds: float | None
@@ -55,19 +73,23 @@ class Dropped(NamedTuple):
 
 class UpstreamEnded(NamedTuple):
     task: int
-    upstream: int
-    """Its position among the task's dependencies."""
+    position: int
+    """Which of the task's dependencies it was."""
 
 
 class CacheAnswered(NamedTuple):
-    """A record has been consulted. Unless it had the task's value, the task is to run."""
+    """The result cache has been consulted. Unless it found the task's value, the task is to run."""
 
     task: int
+    entry: object
+    """It comes with the answer, so that a task that is cancelled first is not recorded as reused."""
     found: bool
     value: object = None
 
 
 class DelayExpired(NamedTuple):
+    """It is time for the next attempt."""
+
     task: int
 
 
@@ -75,15 +97,15 @@ class DelayExpired(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    pass
+    """Start whatever can start."""
 
 
 class ReviewCoreQueues(NamedTuple):
-    pass
+    """Take back the tasks that wait behind a slow one."""
 
 
 class Released(NamedTuple):
-    """Nothing of the attempt runs any more."""
+    """Nothing of the attempt runs any more, so its cores are free."""
 
     attempt: int
     seconds: float = 0.0
@@ -99,7 +121,9 @@ class Quarantined(NamedTuple):
 
 
 class Halt(NamedTuple):
-    attempt: int
+    """Stop the attempt of a cancelled task."""
+
+    launch_id: int
     grace: float | None
 
 
@@ -110,39 +134,44 @@ class Forward(NamedTuple):
 
 
 class Survey(NamedTuple):
-    attempt: int
-    reply: Callable[[dict[int, str]], None]
+    """Ask an attempt's ranks for their stacks, and tell the task `StacksArrived`."""
+
+    launch_id: int
+    task: int
 
 
 class SurveyExpired(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 class TimeoutExpired(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 class StallExpired(NamedTuple):
-    attempt: int
+    launch_id: int
     signs_of_life: int
+    """How many there had been when the timer was set. Any more since then make it stale."""
 
 
 class BackendBroke(NamedTuple):
-    """It said something that could be about any of its attempts."""
+    """The backend said something malformed, which could be about any of its attempts."""
 
     error: Exception
 
 
 class Sweep(NamedTuple):
-    pass
+    """Look for silent hosts, and for attempts that never started."""
 
 
 class KillUnconfirmed(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 class Sealed(NamedTuple):
-    attempt: int
+    """The collector has all of an attempt's output. `hints` are by rank."""
+
+    launch_id: int
     transcript: Transcript | None
     hints: dict[int, Hint]
 
@@ -154,33 +183,37 @@ class Stop(NamedTuple):
     launch: Launch
     grace: float
     inspect: bool = False
+    """Whether to ask the ranks for their stacks before they are signalled."""
     linger: bool = False
+    """Whether to give the ranks a moment to end by themselves first."""
 
 
 class Answered(NamedTuple):
     """Every rank has said where it is."""
 
-    attempt: int
+    launch_id: int
 
 
 class Gone(NamedTuple):
-    attempt: int
+    """The attempt needs no more stopping."""
+
+    launch_id: int
 
 
 class LingerExpired(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 class InspectionExpired(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 class GraceExpired(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 class KillExpired(NamedTuple):
-    attempt: int
+    launch_id: int
 
 
 # To the collector
@@ -194,6 +227,6 @@ class Collect(NamedTuple):
 
 
 class Seal(NamedTuple):
-    """No more output follows."""
+    """No more output follows. The answer is `Sealed`."""
 
-    attempt: int
+    launch_id: int

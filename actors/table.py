@@ -1,14 +1,31 @@
-"""The table of unfinished tasks, which passes each task actor its messages."""
+"""The table of unfinished tasks. All task actors share its mailbox, and it passes each one its messages.
 
-from collections.abc import Callable, Container
+A task leaves the table as it ends. A message for a task that is not there is late, and is dropped, so no
+handler has to ask whether its task has already ended.
+"""
+
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.requests import Job
 from callsheet.actors.actor import Actor, Stage, handler_name
-from callsheet.actors.messages import AskStacks, Cancel
-from callsheet.actors.task import TaskActor
+from callsheet.actors.messages import Cancel
+from callsheet.actors.result_cache import ResultCache
+from callsheet.actors.task import TaskActor, Waiters
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import Trigger
+
+
+class _NoWaiters:
+    def task_ended(self, task: TaskDetails) -> None:
+        pass
+
+    def output_changed(self, task: TaskDetails) -> None:
+        pass
+
+    def stacks_arrived(self, task: TaskDetails, stacks: dict[int, str]) -> None:
+        pass
 
 
 class TaskTable(Actor):
@@ -16,20 +33,17 @@ class TaskTable(Actor):
 
     def __init__(
         self,
-        complete: Callable[[Job, list[object]], Job | Verdict] | None = None,
+        waiters: Waiters | None = None,
+        cache: ResultCache | None = None,
+        add_inputs: Callable[[Job, list[object]], Job | Verdict] = lambda job, values: job,
         copy: Callable[[object], object] = lambda value: value,
     ) -> None:
-        """`complete` adds the values of its dependencies to a job, and `copy` keeps one until then."""
-        self.complete = complete
+        """`add_inputs` pickles the values of its dependencies into a job, and `copy` keeps one until then."""
+        self.waiters = waiters or _NoWaiters()
         self.copy = copy
         self.live: dict[int, TaskActor] = {}
-        self.observers: tuple[Callable[[TaskActor], None], ...] = ()
-        """Called after each change of state."""
-        self.retry_observers: tuple[Callable[[TaskActor], None], ...] = ()
-        """Called when an attempt ends or starts and the state stays as it is."""
-        self.on_settled: tuple[Callable[[], None], ...] = ()
-        """Called when `settle_all` has ended every task."""
-        self.on_failed: Callable[[TaskActor], None] | None = None
+        self._cache = cache
+        self._add_inputs = add_inputs
 
     def _join(self, stage: Stage) -> None:
         super()._join(stage)
@@ -40,24 +54,26 @@ class TaskTable(Actor):
         return list(self.live)
 
     def receive(self, message: Any) -> None:
-        self._receive_batch([message])
+        self._receive_batch((message,))
 
-    def _receive_batch(self, messages: list[Any]) -> None:
+    def _receive_batch(self, messages: Sequence[Any]) -> None:
         live, handlers = self.live, self._task_handlers
         for message in messages:
-            kind = type(message)
             if (task := live.get(message.task)) is not None:
+                kind = type(message)
                 if kind not in handlers:
                     handlers[kind] = getattr(self.task_class, handler_name(kind))
                 handlers[kind](task, message)
-            elif kind is AskStacks:
-                message.reply({})
-            # Anything else for a task that has ended is late, and changes nothing.
 
     def admit(self, task: TaskActor) -> None:
+        """Take in a new task. This is a call and not a message, because `spawn` is synchronous.
+
+        When `spawn` returns, the task already counts towards `Settings.pending_tasks` and can be found by id.
+        """
         self.live[task.job.id] = task
-        for observer in self.observers:
-            observer(task)
+        observers = self.stage.observers
+        if observers.on_changed:
+            observers.call(observers.on_changed, task)
         if task.verdict is not None:  # it could not even be pickled
             task.fail(task.verdict)
         elif task.dependencies is None:
@@ -66,15 +82,18 @@ class TaskTable(Actor):
             task.await_upstream(task.dependencies)
 
     def submit(self, task: TaskActor) -> None:
-        """Queue a task whose dependencies are all DONE."""
+        """Queue a task whose dependencies are all DONE, unless the result cache may have its value."""
         dependencies = task.dependencies
         assert dependencies is not None
-        consult, dependencies.consult = dependencies.consult, None
-        if consult is not None and consult(task):
-            return
+        if dependencies.consult_cache and self._cache is not None:
+            dependencies.consult_cache = False
+            task.cache_entry, answer_follows = self._cache.consult(task, dependencies)
+            if answer_follows:
+                return
         task.dependencies = None
-        if dependencies.inputs and self.complete:
-            if isinstance(completed := self.complete(task.job, dependencies.values), Verdict):
+        if dependencies.inputs:
+            completed = self._add_inputs(task.job, dependencies.values)
+            if isinstance(completed, Verdict):
                 task.fail(completed)
                 return
             task.job = completed
@@ -86,13 +105,10 @@ class TaskTable(Actor):
             if task not in spared:
                 self.stage.tasks.tell(Cancel(task, grace))
 
-    def settle_all(self, verdict: Verdict | None) -> None:
-        """End every task without the other actors: FAILED with a verdict, else CANCELED."""
+    def end_all(self, verdict: Verdict | None) -> None:
+        """End every task when the other actors are gone: FAILED with a verdict, and CANCELED without one."""
         for task in list(self.live.values()):
-            task.dependents = None
             if verdict is None:
                 task.finish(Trigger.CANCEL)
             else:
                 task.fail(verdict)
-        for callback in self.on_settled:
-            callback()

@@ -1,21 +1,29 @@
-"""The task actor: the only writer of a task's state, and only through the lifecycle machine."""
+"""The task actor: the only writer of a task's state.
+
+The lifecycle machine says which moves are allowed, and the handlers here choose the move. Every move goes
+through `_move`, and every end through `finish`, which is why a task ends once.
+
+A task actor is a passive object that the task table feeds. A coroutine for each would take fifty times the
+memory, and a sweep may have millions of tasks pending.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from callsheet._model.attempt import Attempt
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.diagnosis.wording import deserves_retry
 from callsheet._model.facts import Usage
 from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.options import Options
 from callsheet._model.requests import Job, Launch
 from callsheet._model.resources import Slot
 from callsheet._model.transcript import Transcript
-from callsheet.actors.actor import Timer
+from callsheet.actors.actor import Stage, Timer
+from callsheet.actors.dependencies import Dependencies, KeptValue
 from callsheet.actors.messages import (
     AskStacks,
     Began,
@@ -25,83 +33,80 @@ from callsheet.actors.messages import (
     Dropped,
     Ended,
     OutputGrew,
+    StacksArrived,
     Survey,
     UpstreamEnded,
 )
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import TERMINAL, State, Trigger, step
 
-if TYPE_CHECKING:
-    from callsheet.actors.table import TaskTable
-
-Listener: TypeAlias = Callable[["TaskActor"], None]
-
-_KEPT_BYTES = 1024  # dropping less than this is not worth the copy of the job
+# An ended task drops its pickled function and arguments, unless they are smaller than the copy of the job.
+_KEPT_BYTES = 1024
+# Looking a member up in its enum is slow enough to show on every task's path.
 _NEW, _START, _SUCCEED = State.NEW, Trigger.START, Trigger.SUCCEED
 
 
-class KeptValue:
-    """A copy of a task's value for those that wait for it, which the application cannot change."""
+class Waiters(Protocol):
+    """Wakes whoever waits for a task in the application. Observers have heard of the change by then."""
 
-    __slots__ = ("__weakref__", "value")
-    value: object
+    def task_ended(self, task: TaskDetails) -> None: ...
+
+    def output_changed(self, task: TaskDetails) -> None:
+        """There is more output, or a new attempt whose output starts afresh."""
+
+    def stacks_arrived(self, task: TaskDetails, stacks: dict[int, str]) -> None: ...
 
 
-@dataclass(slots=True)
-class Dependencies:
-    """The tasks that one waits for. The first `inputs` of them give it their values."""
+class Table(Protocol):
+    """What a task needs of the task table."""
 
-    upstream: list[TaskActor]
-    inputs: int = 0
-    missing: int = 0
-    consult: Callable[[TaskActor], bool] | None = None
-    """Asked once they are all DONE. If it returns True, the task waits on for `CacheAnswered`."""
-    kept: tuple[KeptValue, ...] = ()
+    stage: Stage
+    waiters: Waiters
+    live: dict[int, TaskActor]
 
-    @property
-    def values(self) -> list[object]:
-        return [each.value for each in self.kept]
+    def copy(self, value: object, /) -> object: ...
+
+    def submit(self, task: TaskActor) -> None: ...
 
 
 class TaskActor:
-    """A passive object that the task table feeds, since a coroutine each would cost 50 times the memory."""
+    """One task. `TaskDetails` says what its attributes mean."""
 
     __slots__ = (
         "_delay",
+        "_dependents",
+        "_kept",
         "began",
+        "cache_entry",
         "cancel_requested",
         "dependencies",
-        "dependents",
         "earlier",
-        "entry",
         "finished",
-        "followers",
-        "group",
-        "handle",
-        "history",
         "job",
-        "kept",
         "launch_id",
         "origin",
+        "owner",
+        "previous_state",
         "slots",
         "state",
         "table",
+        "timeline",
         "transcript",
-        "unseen",
         "usage",
         "value",
         "verdict",
-        "waiters",
     )
 
-    def __init__(self, table: TaskTable, job: Job, now: float) -> None:
+    def __init__(self, table: Table, job: Job, now: float) -> None:
         self.table = table
         self.job = job
         self.state = _NEW
-        self.history: tuple[Any, ...] = (_NEW, now)  # flat, to be one object
+        self.previous_state: State | None = None
+        self.timeline: tuple[Any, ...] = (_NEW, now)  # flat, to be one object
         self.cancel_requested = False
         self.value: object = None
         self.earlier: tuple[Attempt, ...] = ()
-        self._delay: Timer | None = None
+        self._delay: Timer | None = None  # set while it waits between two attempts
 
         # The current attempt
         self.launch_id: int | None = None
@@ -112,42 +117,81 @@ class TaskActor:
         self.transcript: Transcript | None = None
         self.usage: Usage | None = None
 
-        self.dependencies: Dependencies | None = None
-        self.dependents: list[UpstreamEnded] | None = None
-        self.kept: weakref.ref[KeptValue] | None = None  # it goes with the last task that waits for it
-        self.origin: TaskActor | None = None  # where a chain of failed dependencies starts
+        # Other tasks
+        self.dependencies: Dependencies | None = None  # set until the submitter has the job
+        self.origin: TaskDetails | None = None
+        self._dependents: list[UpstreamEnded] | None = None  # what to tell when it ends
+        self._kept: weakref.ref[KeptValue] | None = None
 
-        # For the public face. Waiters are called at the end, followers also when there is output.
-        self.handle: Any = None
-        self.unseen: Any = None
-        self.entry: Any = None  # what a record knows of it
-        self.group: Listener | None = None  # a waiter that many tasks share, without a table each
-        self.waiters: dict[Listener, None] | None = None
-        self.followers: dict[Listener, None] | None = None
+        # Others' data, kept here so that it lives exactly as long as it is needed
+        self.owner: Any = None
+        self.cache_entry: Any = None
+
+    # The rest of the view
 
     @property
-    def attempt(self) -> Attempt:
+    def id(self) -> int:
+        return self.job.id
+
+    @property
+    def name(self) -> str:
+        return self.job.name
+
+    @property
+    def options(self) -> Options:
+        return self.job.plan.options
+
+    @property
+    def history(self) -> tuple[tuple[State, float], ...]:
+        flat = self.timeline  # read once, since the reader may be in another thread
+        return tuple(zip(flat[::2], flat[1::2], strict=True))
+
+    @property
+    def current_attempt(self) -> Attempt:
         failures = self.verdict.failures if self.verdict else ()
         hosts = tuple(slot.host for slot in self.slots)
         return Attempt(self.job.attempt, hosts, self.began, self.finished, failures, self.transcript)
 
+    @property
+    def attempts(self) -> tuple[Attempt, ...]:
+        return (*self.earlier, self.current_attempt) if self.slots else self.earlier
+
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        return self.verdict.failures if self.verdict and self.state is State.FAILED else ()
+
+    @property
+    def failure(self) -> Failure | None:
+        return next(iter(self.failures), None)
+
+    @property
+    def upstream(self) -> Sequence[TaskDetails]:
+        return () if self.dependencies is None else self.dependencies.upstream
+
+    @property
+    def inputs(self) -> int:
+        return 0 if self.dependencies is None else self.dependencies.inputs
+
+    def __repr__(self) -> str:
+        return f'<TaskView {self.id} "{self.name}" {self.state}>'
+
+    # Before it is queued
+
     def await_upstream(self, dependencies: Dependencies) -> None:
         dependencies.missing = len(dependencies.upstream)
-        dependencies.kept = tuple(each._keep() for each in dependencies.upstream[: dependencies.inputs])
         if not dependencies.missing:
             self.table.submit(self)
+        kept = []
         for position, upstream in enumerate(dependencies.upstream):
-            message = UpstreamEnded(self.job.id, position)
-            if upstream.state in TERMINAL:
-                self.table.stage.tasks.tell(message)
-            elif upstream.dependents is None:
-                upstream.dependents = [message]
-            else:
-                upstream.dependents.append(message)
+            assert isinstance(upstream, TaskActor)
+            upstream._tell_at_end(UpstreamEnded(self.job.id, position), self.table.stage)
+            if position < dependencies.inputs:
+                kept.append(upstream._keep_value())
+        dependencies.kept = tuple(kept)
 
     def on_upstream_ended(self, message: UpstreamEnded) -> None:
         assert self.dependencies is not None
-        upstream = self.dependencies.upstream[message.upstream]
+        upstream = self.dependencies.upstream[message.position]
         if upstream.state is not State.DONE:
             self.origin = upstream.origin or upstream
             self.fail(Verdict.of(_dependency_failure(upstream, self.origin)))
@@ -157,26 +201,36 @@ class TaskActor:
             self.table.submit(self)
 
     def on_cache_answered(self, message: CacheAnswered) -> None:
+        self.cache_entry = message.entry
         if message.found:
             now = self.table.stage.now()
             self._set_value(message.value)
-            self._move(_START, now)  # the only way to DONE
+            self._move(_START, now)  # the only way to DONE leads through RUNNING
             self.finish(_SUCCEED, now)
         else:
             self.table.submit(self)
 
+    # From the application
+
     def on_cancel(self, message: Cancel) -> None:
         self.cancel_requested = True
         if self.dependencies is None and self._delay is None:
+            # The task ends only when the submitter or the monitor says that nothing of it runs.
             self.table.stage.submitter.tell(message)
         else:
             self.finish(Trigger.CANCEL)
 
     def on_ask_stacks(self, message: AskStacks) -> None:
-        if self.launch_id is None or self._delay is not None:
-            message.reply({})
+        stage = self.table.stage
+        if self.launch_id is None or self._delay is not None:  # no rank is running
+            stage.tasks.tell(StacksArrived(self.job.id, {}))
         else:
-            self.table.stage.monitor.tell(Survey(self.launch_id, message.reply))
+            stage.monitor.tell(Survey(self.launch_id, self.job.id))
+
+    # From the other actors
+
+    def on_stacks_arrived(self, message: StacksArrived) -> None:
+        self.table.waiters.stacks_arrived(self, message.stacks)
 
     def on_began(self, message: Began) -> None:
         if self._is_current(message.launch):
@@ -186,7 +240,7 @@ class TaskActor:
         # It comes from the collector, so it can arrive after the monitor's word that the attempt ended.
         if self._is_current(message.launch):
             self.slots, self.transcript = message.launch.slots, message.transcript
-            self._wake(self.followers)
+            self.table.waiters.output_changed(self)
 
     def on_ended(self, message: Ended) -> None:
         _, launch, seconds, value, verdict, self.transcript, self.usage = message
@@ -194,25 +248,25 @@ class TaskActor:
         if seconds is not None and self.began is None:
             self._begin(launch, now - seconds)  # an exit implies its start
         self.slots, self.verdict, self.finished = launch.slots, verdict, now
-        if verdict is None and not self.cancel_requested:
+        if self.cancel_requested:
+            # CANCELED promises that nothing of the task still runs.
+            self.finish(Trigger.FAIL if _may_still_run(verdict) else Trigger.CANCEL)
+        elif verdict is None:
             self._set_value(value)
             self.finish(_SUCCEED, now)
-        elif self.cancel_requested and not _may_still_run(verdict):
-            self.finish(Trigger.CANCEL)
-        elif verdict is not None and not self.cancel_requested and self._may_retry(verdict):
-            retry, stage = self.job.options.retry, self.table.stage
-            self._delay = stage.after(retry.delay if retry else 0, stage.tasks, DelayExpired(self.job.id))
-            self._note_retry()
+        elif self._may_retry(verdict):
+            self._plan_retry()
         else:
             self.finish(Trigger.FAIL)
 
     def on_delay_expired(self, message: DelayExpired) -> None:
-        self.earlier += (self.attempt,)
+        self.earlier += (self.current_attempt,)
         self.job = self.job._replace(attempt=self.job.attempt + 1)
-        self._delay = self.launch_id = self.began = self.finished = self.verdict = self.transcript = None
-        self.slots, self.usage = (), None
+        self._delay = self.launch_id = self.began = self.finished = None
+        self.verdict = self.transcript = self.usage = None
+        self.slots = ()
         self.table.stage.submitter.tell(self.job)
-        self._wake(self.followers)
+        self.table.waiters.output_changed(self)
 
     def on_dropped(self, message: Dropped) -> None:
         if message.verdict is None or self.cancel_requested:
@@ -220,47 +274,52 @@ class TaskActor:
         else:
             self.fail(message.verdict)
 
+    # Ending
+
     def fail(self, verdict: Verdict) -> None:
         self.verdict = verdict
         self.finish(Trigger.FAIL)
 
     def finish(self, trigger: Trigger, time: float | None = None) -> None:
-        if not self._move(trigger, time or self.table.stage.now()):
-            return
         table, job = self.table, self.job
+        if not self._move(trigger, time or table.stage.now()):
+            return
         del table.live[job.id]
-        if self.verdict is not None and self.state is State.FAILED and table.on_failed:
-            table.on_failed(self)
         if self._delay is not None:
             self._delay.cancel()
-        if self.dependents:
-            for message in self.dependents:
+        if self._dependents:
+            for message in self._dependents:
                 table.stage.tasks.tell(message)
-        # A finished task keeps neither its arguments nor the tasks before it alive.
+        table.waiters.task_ended(self)
+        # A handle may be kept for long, and must keep neither the arguments nor other tasks alive.
+        self.owner = self.dependencies = self._dependents = None
         function = job.plan.function
         if function is None or len(function) + len(job.arguments) + len(job.inputs) > _KEPT_BYTES:
             plan = job.plan._replace(function=None, program=None)
             self.job = job._replace(plan=plan, arguments=b"", inputs=b"")
-        self.handle = self.dependencies = self.dependents = None
-        if self.group is not None:
-            self.group(self)
-            self.group = None
-        if self.waiters or self.followers:
-            self._wake(self.waiters)
-            self._wake(self.followers)
-            self.waiters = self.followers = None
 
-    def _keep(self) -> KeptValue:
-        if (kept := None if self.kept is None else self.kept()) is None:
+    def _tell_at_end(self, message: UpstreamEnded, stage: Stage) -> None:
+        """`stage` is the dependent's, since a task that has ended may be another runtime's."""
+        if self.state in TERMINAL:
+            stage.tasks.tell(message)
+        elif self._dependents is None:
+            self._dependents = [message]
+        else:
+            self._dependents.append(message)
+
+    def _keep_value(self) -> KeptValue:
+        """Return the copy of the value that dependents share. It is filled in when the task is DONE."""
+        kept = None if self._kept is None else self._kept()
+        if kept is None:
             kept = KeptValue()
-            self.kept = weakref.ref(kept)
+            self._kept = weakref.ref(kept)
             if self.state is State.DONE:
                 kept.value = self.table.copy(self.value)
         return kept
 
     def _set_value(self, value: object) -> None:
         self.value = value
-        if self.kept is not None and (kept := self.kept()) is not None:
+        if self._kept is not None and (kept := self._kept()) is not None:
             kept.value = self.table.copy(value)
 
     def _is_current(self, launch: Launch) -> bool:
@@ -270,38 +329,46 @@ class TaskActor:
         retry = self.job.options.retry
         return retry is not None and self.job.attempt <= retry.times and deserves_retry(retry, verdict)
 
+    def _plan_retry(self) -> None:
+        retry, stage = self.job.options.retry, self.table.stage
+        assert retry is not None
+        self._delay = stage.after(retry.delay, stage.tasks, DelayExpired(self.job.id))
+        self._note_attempt()
+
     def _begin(self, launch: Launch, time: float) -> None:
         self.launch_id, self.slots, self.began = launch.attempt, launch.slots, time
-        if not self._move(_START, time):
-            self._note_retry()
+        if not self._move(_START, time):  # it has been RUNNING since an earlier attempt
+            self._note_attempt()
 
-    def _note_retry(self) -> None:
-        for observer in self.table.retry_observers:
-            observer(self)
+    def _note_attempt(self) -> None:
+        """Tell the observers that an attempt began or ended, though the state stays as it is."""
+        self.previous_state = self.state
+        observers = self.table.stage.observers
+        observers.call(observers.on_changed, self)
 
     def _move(self, trigger: Trigger, time: float) -> bool:
+        """Change state if the lifecycle allows it, and return whether it did."""
         state = step(self.state, trigger)
         if state is None:
             return False
-        history = self.history
-        self.history = history + (state, time if time > history[-1] else history[-1])  # noqa: RUF005
-        self.state = state
-        for observer in self.table.observers:
-            observer(self)
+        timeline = self.timeline
+        if time < timeline[-1]:  # a start that is worked out from a duration can seem to precede the spawn
+            time = timeline[-1]
+        self.timeline = timeline + (state, time)  # noqa: RUF005 (unpacking is slower)
+        self.previous_state, self.state = self.state, state
+        observers = self.table.stage.observers
+        if observers.on_changed:
+            observers.call(observers.on_changed, self)
         return True
-
-    def _wake(self, listeners: dict[Listener, None] | None) -> None:
-        for wake in list(listeners or ()):
-            wake(self)
 
 
 def _may_still_run(verdict: Verdict | None) -> bool:
     return verdict is not None and any(failure.kind is FailureKind.LOST for failure in verdict.failures)
 
 
-def _dependency_failure(upstream: TaskActor, origin: TaskActor) -> Failure:
-    cause = origin.verdict.failures[0] if origin.verdict and origin.state is State.FAILED else None
+def _dependency_failure(upstream: TaskDetails, origin: TaskDetails) -> Failure:
+    cause = origin.failure
     fate = f"failed: {cause}" if cause else "was canceled"
-    through = "" if origin is upstream else f' could not run, because "{origin.job.name}"'
-    message = f'Its dependency "{upstream.job.name}"{through} {fate}'
+    through = "" if origin is upstream else f' could not run, because "{origin.name}"'
+    message = f'Its dependency "{upstream.name}"{through} {fate}'
     return Failure(FailureKind.DEPENDENCY, message, traceback=cause.traceback if cause else "")

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from callsheet._model.facts import HostLost, LaunchFailed, Lost
@@ -31,7 +32,7 @@ class BackendGuard(Actor):
     def receive(self, message: Any) -> None:
         self._receive_batch([message])
 
-    def _receive_batch(self, messages: list[Any]) -> None:
+    def _receive_batch(self, messages: Sequence[Any]) -> None:
         if not self._backend.blocking:
             self._call(*messages)
             return

@@ -23,6 +23,7 @@ from callsheet._model.resources import Host, demand_of
 from callsheet._model.settings import Settings
 from callsheet.actors import Collector, Monitor, Reaper, Submitter
 from callsheet.actors.mailbox import Dispatcher
+from callsheet.actors.observer import Observers
 from callsheet.actors.table import TaskTable
 
 CORES, GPUS = 64, 4
@@ -40,14 +41,22 @@ class Cluster:
     """The actors' stage, and a backend that only notes what it is asked to launch."""
 
     settings, grace, features, lookahead = Settings(), 5.0, frozenset({"ping"}), 0.05
+    observers = Observers()
     now = staticmethod(time.time)
 
     def __init__(self, hosts):
         self.hosts = [Host(f"n{n}", CORES, gpus=tuple(map(str, range(GPUS)))) for n in range(hosts)]
-        self.post, self.table, self.backend, self.running = Dispatcher(lambda: None), TaskTable(), self, []
-        self.post.open()
+        self.dispatcher, self.table, self.backend, self.running = (
+            Dispatcher(lambda: None),
+            TaskTable(),
+            self,
+            [],
+        )
+        self.dispatcher.open()
         actors = [self.table, Submitter(), Monitor(), Reaper(), Collector()]
-        self.tasks, self.submitter, self.monitor, self.reaper, self.collector = map(self.post.mailbox, actors)
+        self.tasks, self.submitter, self.monitor, self.reaper, self.collector = map(
+            self.dispatcher.mailbox, actors
+        )
         for actor in actors:
             actor._join(self)
         self.spawned = 0
@@ -73,7 +82,7 @@ class Cluster:
         self.spawn(launch.job.plan)
 
     def settle(self):
-        self.post.deliver(math.inf)
+        self.dispatcher.deliver(math.inf)
 
 
 def full_cluster(workload, hosts):

@@ -33,6 +33,7 @@ GIVEN_TO_USERS = {
     "Launch",
     "Moment",
     "Settlement",
+    "TaskView",
     "Violation",
 }
 

@@ -1,6 +1,5 @@
-"""What the monitor knows about one attempt, and what that comes to."""
+"""What the monitor knows about one attempt, and the verdict or the value that this comes to."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from callsheet._model.diagnosis.blame import Deadline, Verdict, judge
@@ -12,49 +11,73 @@ from callsheet._model.requests import Launch
 from callsheet._model.tasks import CommandResult
 from callsheet._model.transcript import Transcript
 from callsheet.actors.actor import Timer
+from callsheet.statemachine.attempt import BEING_STOPPED, OVER, TABLE, Event, Phase
 
 
 @dataclass(slots=True)
 class AttemptState:
     launch: Launch
+    phase: Phase = Phase.LAUNCHED
     began: float | None = None
     started: set[int] = field(default_factory=set)
     exits: dict[int, Exited] = field(default_factory=dict)
     unconfirmed: set[int] = field(default_factory=set)
     """Ranks that count as lost, but may still be running."""
+    kill_overdue: bool = False
+    """Whether SIGKILL has had its time, so that there is no more point in waiting for those ranks."""
+    has_output: bool = False
     inspected: dict[int, Inspected] = field(default_factory=dict)
     unanswered: set[int] | None = None
     """While ranks are being asked for their stacks, those that have not said."""
-    surveys: list[Callable[[dict[int, str]], None]] = field(default_factory=list)
+    stacks_wanted: bool = False
+    """Whether the application waits for those stacks. The reaper asks for them too."""
     deadline: Deadline | None = None
+    """The time limit for which it is being stopped, if any."""
     timers: dict[type, Timer] = field(default_factory=dict)
+    """By the kind of their message."""
     signs_of_life: int = 0
     sweeps: int = 0
-    has_output: bool = False
-    stopping: bool = False
-    signalled: bool = False
-    kill_overdue: bool = False
-    reported: bool = False
+    """How many sweeps have found a rank not yet started."""
+
+    def move(self, event: Event) -> bool:
+        """Change phase if the table allows it, and return whether it did."""
+        phase = TABLE[self.phase].get(event)
+        if phase is not None:
+            self.phase = phase
+        return phase is not None
+
+    @property
+    def being_stopped(self) -> bool:
+        return self.phase in BEING_STOPPED
+
+    @property
+    def over(self) -> bool:
+        return self.phase in OVER
 
     @property
     def live_ranks(self) -> list[int]:
         return [rank for rank in range(len(self.launch.slots)) if rank not in self.exits]
 
     @property
-    def over(self) -> bool:
+    def every_rank_exited(self) -> bool:
         return len(self.exits) == len(self.launch.slots)
 
-    def cancel_timers(self) -> None:
-        while self.timers:
-            self.timers.popitem()[1].cancel()
+    @property
+    def untouched(self) -> bool:
+        """Whether nothing shows that any of it ran."""
+        return not (self.started or self.exits or self.has_output)
 
-    def answer_surveys(self) -> None:
-        surveys, self.surveys = self.surveys, []
-        live = {rank: seen.stack for rank, seen in self.inspected.items() if rank not in self.exits}
-        for reply in surveys:
-            reply({rank: stack for rank, stack in sorted(live.items()) if stack})
+    def cancel_timers(self) -> None:
+        for timer in self.timers.values():
+            timer.cancel()
+        self.timers.clear()
+
+    def live_stacks(self) -> dict[int, str]:
+        ranks = sorted(self.inspected.keys() - self.exits.keys())
+        return {rank: self.inspected[rank].stack for rank in ranks if self.inspected[rank].stack}
 
     def seconds(self, now: float) -> float | None:
+        """Return how long it ran, or None if it never started. The backend's own measure is the truer."""
         ran = [exited.seconds for exited in self.exits.values() if exited.started]
         if self.began is None:
             return max(ran, default=None)
@@ -63,6 +86,7 @@ class AttemptState:
     def verdict(
         self, transcript: Transcript | None, hints: dict[int, Hint], tail_bytes: int
     ) -> Verdict | None:
+        """Return why it failed, or None if it succeeded."""
         deadline = self._deadline_met()
         if deadline is None and all(map(succeeded, self.exits.values())):
             return None
@@ -81,7 +105,9 @@ class AttemptState:
 
     def usage(self) -> Usage | None:
         known = [exited.usage for exited in self.exits.values() if exited.usage]
-        return Usage(sum(cpu for cpu, _ in known), sum(peak for _, peak in known)) if known else None
+        if not known:
+            return None
+        return Usage(sum(cpu for cpu, _ in known), sum(peak for _, peak in known))
 
     def value(self, transcript: Transcript | None) -> object:
         ranks = range(len(self.launch.slots))
@@ -95,7 +121,10 @@ class AttemptState:
         return values[0] if self.launch.size is None else values
 
     def _deadline_met(self) -> Deadline | None:
-        """A timer can fire just after the work ended in time, as when the application's loop was busy."""
+        """Return the deadline, unless the work really ended in time.
+
+        A timer can fire just after the end, as when the application's loop was busy.
+        """
         if self.deadline is None or self.unconfirmed or any(each.stopped for each in self.exits.values()):
             return self.deadline
         timeout = self.launch.job.options.timeout

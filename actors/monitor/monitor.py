@@ -1,4 +1,12 @@
-"""The monitor: facts from the backend, deadlines, and the verdict on each attempt."""
+"""The monitor: facts from the backend, deadlines, and the verdict on each attempt.
+
+Backends report facts, never states, and may report them late, twice or out of order. The monitor gathers
+them for each attempt, moves it through the phases of `statemachine/attempt.py`, and tells the task the
+outcome exactly once.
+
+Every request to the backend goes through here, even the reaper's. Only messages from one sender keep their
+order, and a signal that overtook its launch would miss the process that it was meant for.
+"""
 
 from collections.abc import Sequence
 from signal import SIGKILL
@@ -15,11 +23,11 @@ from callsheet.actors.actor import Actor, Stage, expect
 from callsheet.actors.messages import Ended, Released
 from callsheet.actors.monitor.attempt import AttemptState
 from callsheet.actors.monitor.liveness import SWEEPS_PER_TIMEOUT, Liveness
+from callsheet.statemachine.attempt import Event, Phase
 
 
 class Monitor(Actor):
-    """Follows each attempt from its launch to its end. A fact that is late, repeated or about an
-    unknown attempt changes nothing. All requests reach the backend from here, and so in order."""
+    """Follows each attempt from its launch to its end, and decides what it came to."""
 
     def blame(self, job: Job, failures: Sequence[Failure]) -> Failure:
         """Hook: choose the root cause among the ranks' failures. The runtime's own choice comes first."""
@@ -27,21 +35,23 @@ class Monitor(Actor):
 
     def _join(self, stage: Stage) -> None:
         super()._join(stage)
+        # Both are by launch id. A state is made only when there is more to an attempt than a clean exit.
         self._launches: dict[int, Launch] = {}
-        self._watches: dict[int, AttemptState] = {}  # made only when there is more to it than a clean exit
+        self._states: dict[int, AttemptState] = {}
         self._liveness = Liveness((host.name for host in stage.hosts), stage.settings)
         self._pinging = "ping" in stage.features
         self._sweep_due = False
 
     def _leftovers(self) -> list[object]:
-        quarantined = {attempt for attempt, watch in self._watches.items() if watch.unconfirmed}
-        return list((self._launches.keys() | self._watches.keys()) - quarantined)
+        quarantined = {launch_id for launch_id, state in self._states.items() if state.unconfirmed}
+        return list((self._launches.keys() | self._states.keys()) - quarantined)
 
     # Requests
 
     def on_launch(self, launch: Launch) -> None:
         hosts = self._liveness
         if (hosts.returning or hosts.gone) and any(slot.host not in hosts.silence for slot in launch.slots):
+            # The submitter placed it before it heard that the host was lost.
             self._stage.submitter.tell(facts.Withdrawn((launch.attempt,)))
             return
         self._launches[launch.attempt] = launch
@@ -54,114 +64,116 @@ class Monitor(Actor):
             self._stage.backend.tell(message)
 
     def on_halt(self, message: m.Halt) -> None:
-        if watch := self._live(message.attempt):
-            watch.stopping = True
+        if state := self._live(message.launch_id):
+            state.move(Event.STOP)  # if it is being stopped already, the reaper hurries
             grace = self._stage.grace if message.grace is None else message.grace
-            self._stage.reaper.tell(m.Stop(watch.launch, grace))
+            self._stage.reaper.tell(m.Stop(state.launch, grace))
 
     def on_signal(self, message: Signal) -> None:
-        if watch := self._live(message.attempt):
-            watch.signalled |= message.stopping
+        if state := self._live(message.attempt):
+            if message.stopping:
+                state.move(Event.SIGNAL)
             self._stage.backend.tell(message)
 
     def on_forward(self, message: m.Forward) -> None:
-        for watch in self._watches.values():
-            if watch.began is not None:
-                self.on_signal(Signal(watch.launch, message.number, stopping=False))
+        for state in self._states.values():
+            if state.began is not None:
+                self.on_signal(Signal(state.launch, message.number, stopping=False))
 
     def on_inspect(self, message: Inspect) -> None:
-        if watch := self._live(message.attempt):
-            watch.unanswered = set(watch.live_ranks)
+        if state := self._live(message.attempt):
+            state.unanswered = set(state.live_ranks)
             self._stage.backend.tell(message)
 
     def on_survey(self, message: m.Survey) -> None:
-        if (watch := self._live(message.attempt)) is None:
-            message.reply({})
+        if (state := self._live(message.launch_id)) is None:
+            self._stage.tasks.tell(m.StacksArrived(message.task, {}))
             return
-        watch.surveys.append(message.reply)
-        if watch.unanswered is None:
-            watch.inspected = watch.inspected if watch.stopping else {}
-            self.on_inspect(Inspect(watch.launch))
-        if len(watch.surveys) == 1:
-            self._set_timer(watch, self.settings.stack_timeout, m.SurveyExpired(message.attempt))
+        if state.unanswered is None:  # else the ranks are being asked already
+            if not state.being_stopped:  # a stop keeps the stacks that it took, as evidence
+                state.inspected = {}
+            self.on_inspect(Inspect(state.launch))
+        if not state.stacks_wanted:
+            state.stacks_wanted = True
+            self._set_timer(state, self.settings.stack_timeout, m.SurveyExpired(message.launch_id))
 
     # Facts
 
     def on_started(self, fact: facts.Started) -> None:
-        if watch := self._live(fact.attempt, fact.rank):
-            watch.started.add(fact.rank)
-            self._begin(watch)
+        if state := self._live(fact.attempt, fact.rank):
+            state.started.add(fact.rank)
+            self._begin(state)
 
     def on_output(self, fact: facts.Output) -> None:
-        if watch := self._live(fact.attempt, fact.rank):
-            watch.has_output = True
-            watch.started.add(fact.rank)  # output that overtakes its start implies the start
-            self._begin(watch)
-            self._stage.collector.tell(m.Collect(watch.launch, fact.rank, fact.stream, fact.data))
-            self._note_sign_of_life(watch)
+        if state := self._live(fact.attempt, fact.rank):
+            state.has_output = True
+            state.started.add(fact.rank)  # output that overtakes its start implies the start
+            self._begin(state)
+            self._stage.collector.tell(m.Collect(state.launch, fact.rank, fact.stream, fact.data))
+            self._note_sign_of_life(state)
 
     def on_progressed(self, fact: facts.Progressed) -> None:
-        if watch := self._live(fact.attempt):
-            self._note_sign_of_life(watch)
+        if state := self._live(fact.attempt):
+            self._note_sign_of_life(state)
 
     def on_inspected(self, fact: facts.Inspected) -> None:
-        if watch := self._live(fact.attempt, fact.rank):
-            if not watch.signalled or fact.rank not in watch.inspected:  # later it shows only our doing
-                watch.inspected[fact.rank] = fact
-            self._note_answer(watch, fact.rank)
+        if state := self._live(fact.attempt, fact.rank):
+            # After our signal a stack shows only our own doing, so an earlier one is better evidence.
+            if state.phase is not Phase.SIGNALLED or fact.rank not in state.inspected:
+                state.inspected[fact.rank] = fact
+            self._note_answer(state, fact.rank)
 
     def on_exited(self, fact: Exited) -> None:
-        attempt = fact.attempt
-        launch = self._launches.get(attempt)
+        launch_id = fact.attempt
+        launch = self._launches.get(launch_id)
         if launch is None:
             return
         job = launch.job
         plan = job.plan
         one_call = plan.options.ranks is None and plan.program is None and fact.rank == 0
-        if one_call and attempt not in self._watches and succeeded(fact):
-            del self._launches[attempt]
+        if one_call and launch_id not in self._states and succeeded(fact):
+            # The short path, which most tasks take: a function returned, and nothing else happened.
+            del self._launches[launch_id]
             stage, seconds = self._stage, fact.seconds
-            stage.submitter.tell(make(Released, (attempt, seconds)))
+            stage.submitter.tell(make(Released, (launch_id, seconds)))
             stage.tasks.tell(make(Ended, (job.id, launch, seconds, fact.value, None, None, fact.usage)))
-        elif (watch := self._watches.get(attempt)) and fact.rank in watch.unconfirmed:
-            self._confirm(watch, fact.rank)
-        elif watch := self._live(attempt, fact.rank):
-            self._record(watch, fact._replace(stopped=watch.signalled) if fact.stopped is None else fact)
+        elif (state := self._states.get(launch_id)) and fact.rank in state.unconfirmed:
+            self._confirm(state, fact.rank)
+        elif state := self._live(launch_id, fact.rank):
+            if fact.stopped is None:  # the backend does not know whether our signal ended it
+                fact = fact._replace(stopped=state.phase is Phase.SIGNALLED)
+            self._note_exit(state, fact)
 
     def on_launch_failed(self, fact: facts.LaunchFailed) -> None:
-        if given_up := self._watches.get(fact.attempt):  # what never started cannot still be running
+        if given_up := self._states.get(fact.attempt):  # what never started cannot still be running
             for rank in given_up.unconfirmed - given_up.started:
                 if fact.rank in (None, rank):
                     self._confirm(given_up, rank)
-        if (watch := self._live(fact.attempt, fact.rank)) is None:
+        if (state := self._live(fact.attempt, fact.rank)) is None:
             return
         problem = _problem(FailureKind.LAUNCH, "It could not be started", fact.error)
-        unstarted = [rank for rank in watch.live_ranks if rank not in watch.started]
+        unstarted = [rank for rank in state.live_ranks if rank not in state.started]
         for rank in unstarted if fact.rank is None else [fact.rank]:
-            self._record(watch, Exited(fact.attempt, rank, None, problem=problem, started=False))
+            self._note_exit(state, Exited(fact.attempt, rank, None, problem=problem, started=False))
 
     def on_lost(self, fact: facts.Lost) -> None:
-        if watch := self._live(fact.attempt):
-            self._give_up(watch, _problem(FailureKind.LOST, "The backend failed, not the task", fact.error))
+        if state := self._live(fact.attempt):
+            self._give_up(state, _problem(FailureKind.LOST, "The backend failed, not the task", fact.error))
 
     def on_backend_broke(self, message: m.BackendBroke) -> None:
-        for attempt in list(self._launches):
-            self.on_lost(facts.Lost(attempt, message.error))
+        for launch_id in list(self._launches):
+            self.on_lost(facts.Lost(launch_id, message.error))
 
     def on_withdrawn(self, fact: facts.Withdrawn) -> None:
         returned = []
-        for attempt in fact.attempts:
-            watch = self._watches.get(attempt)
-            if watch is not None and watch.unconfirmed:
-                for rank in list(watch.unconfirmed):
-                    self._confirm(watch, rank)
-            elif attempt in self._launches and not (
-                watch and (watch.started or watch.exits or watch.has_output)
-            ):
-                del self._launches[attempt]
-                returned.append(attempt)
-                if self._watches.pop(attempt, None) and watch and watch.stopping:
-                    self._stage.reaper.tell(m.Gone(attempt))
+        for launch_id in fact.attempts:
+            state = self._states.get(launch_id)
+            if state is not None and state.unconfirmed:  # it was given up, and now it is sure not to run
+                for rank in list(state.unconfirmed):
+                    self._confirm(state, rank)
+            elif launch_id in self._launches and (state is None or self._withdraw(state)):
+                del self._launches[launch_id]
+                returned.append(launch_id)
         self._stage.submitter.tell(facts.Withdrawn(tuple(returned), fact.core_queue))
 
     def on_alive(self, fact: facts.Alive) -> None:
@@ -177,10 +189,10 @@ class Monitor(Actor):
         problem = Problem(FailureKind.LOST, f"Host {fact.host} was lost: {fact.reason}")
         for launch in list(self._launches.values()):
             for rank in [slot.rank for slot in launch.slots if slot.host == fact.host]:
-                if (watch := self._watches.get(launch.attempt)) and rank in watch.unconfirmed:
-                    self._confirm(watch, rank)  # the host is out of use as a whole
-                elif watch := self._live(launch.attempt, rank):
-                    self._lose_rank(watch, rank, problem)
+                if (state := self._states.get(launch.attempt)) and rank in state.unconfirmed:
+                    self._confirm(state, rank)  # the host is out of use as a whole
+                elif state := self._live(launch.attempt, rank):
+                    self._lose_rank(state, rank, problem)
         self._plan_sweep()
 
     def on_host_up(self, fact: facts.HostUp) -> None:
@@ -190,58 +202,64 @@ class Monitor(Actor):
     # Deadlines
 
     def on_timeout_expired(self, message: m.TimeoutExpired) -> None:
-        if watch := self._live(message.attempt):
-            reason = f"Timed out after {watch.launch.job.options.timeout:g} s"
-            self._stop(watch, Deadline(FailureKind.TIMEOUT, reason))
+        if state := self._live(message.launch_id):
+            reason = f"Timed out after {state.launch.job.options.timeout:g} s"
+            self._stop(state, Deadline(FailureKind.TIMEOUT, reason))
 
     def on_stall_expired(self, message: m.StallExpired) -> None:
-        if (watch := self._live(message.attempt)) and watch.signs_of_life == message.signs_of_life:
-            reason = f"Stalled: no output or heartbeat for {watch.launch.job.options.stall_timeout:g} s"
-            self._stop(watch, Deadline(FailureKind.STALLED, reason))
+        if (state := self._live(message.launch_id)) and state.signs_of_life == message.signs_of_life:
+            reason = f"Stalled: no output or heartbeat for {state.launch.job.options.stall_timeout:g} s"
+            self._stop(state, Deadline(FailureKind.STALLED, reason))
 
     def on_survey_expired(self, message: m.SurveyExpired) -> None:
-        if watch := self._live(message.attempt):
-            watch.unanswered = watch.unanswered if watch.stopping else None
-            watch.answer_surveys()
+        if state := self._live(message.launch_id):
+            if not state.being_stopped:  # the reaper may still be waiting for the same answers
+                state.unanswered = None
+            self._answer_survey(state)
 
     def on_kill_unconfirmed(self, message: m.KillUnconfirmed) -> None:
-        if (watch := self._watches.get(message.attempt)) is None or watch.kill_overdue:
+        if (state := self._states.get(message.launch_id)) is None or state.kill_overdue:
             return
-        watch.kill_overdue = True
-        if not watch.over:
+        state.kill_overdue = True
+        if not state.over:
             limit = self.settings.kill_timeout
             reason = f"SIGKILL was not confirmed within {limit:g} s; it may still be running"
-            self._give_up(watch, Problem(FailureKind.LOST, reason))
-        elif watch.unconfirmed:
-            self._stage.submitter.tell(m.Quarantined(message.attempt))
+            self._give_up(state, Problem(FailureKind.LOST, reason))
+        elif state.unconfirmed:
+            self._stage.submitter.tell(m.Quarantined(message.launch_id))
 
     def on_sweep(self, message: m.Sweep) -> None:
         self._sweep_due = False
-        busy = len(self._launches) > sum(watch.over for watch in self._watches.values())
+        # Hosts are watched only while something runs, so that an idle runtime does no work at all.
+        busy = len(self._launches) > sum(state.over for state in self._states.values())
         for loss in self._liveness.sweep(self._sweep_period(), self._pinging and busy):
             self.on_host_lost(loss)
-        if self._pinging:
-            for host in self._liveness.silence if busy else ():
+        if self._pinging and busy:
+            for host in self._liveness.silence:
                 self._stage.backend.tell(Ping(host))
         if not self._stage.lookahead:  # in a core queue, a launch may rightly wait
             self._lose_unstarted()
         if busy or self._liveness.returning:
             self._plan_sweep()
 
+    # The outcome
+
     def on_sealed(self, message: m.Sealed) -> None:
-        watch, transcript = self._watches[message.attempt], message.transcript
-        launch, value = watch.launch, None
-        verdict = watch.verdict(transcript, message.hints, self.settings.stderr_tail_bytes)
+        state, transcript = self._states[message.launch_id], message.transcript
+        launch, value = state.launch, None
+        verdict = state.verdict(transcript, message.hints, self.settings.stderr_tail_bytes)
         if verdict is None:
-            value = watch.value(transcript)
+            value = state.value(transcript)
         else:
             verdict = verdict._replace(failures=self._cause_first(launch.job, verdict.failures))
-        seconds = watch.seconds(self._stage.now())
+        seconds = state.seconds(self._stage.now())
         self._stage.tasks.tell(
-            Ended(launch.job.id, launch, seconds, value, verdict, transcript, watch.usage())
+            Ended(launch.job.id, launch, seconds, value, verdict, transcript, state.usage())
         )
-        watch.reported = True
-        self._release(watch)
+        if state.unconfirmed:
+            state.move(Event.REPORT_LOST)
+        else:
+            self._release(state)
 
     def _cause_first(self, job: Job, failures: tuple[Failure, ...]) -> tuple[Failure, ...]:
         try:
@@ -251,110 +269,140 @@ class Monitor(Actor):
             return failures
         return cause, *(failure for failure in failures if failure.rank != cause.rank)
 
-    def _live(self, attempt: int, rank: int | None = None) -> AttemptState | None:
-        """Return the watch on an attempt, if it, and the given rank of it, has not ended."""
-        watch = self._watches.get(attempt)
-        if watch is None and attempt in self._launches:
-            watch = self._watches[attempt] = AttemptState(self._launches[attempt])
-        if watch is None or watch.over:
+    # Moving an attempt on
+
+    def _live(self, launch_id: int, rank: int | None = None) -> AttemptState | None:
+        """Return the state of an attempt, unless it is over or the given rank of it has exited."""
+        state = self._states.get(launch_id)
+        if state is None and launch_id in self._launches:
+            state = self._states[launch_id] = AttemptState(self._launches[launch_id])
+        if state is None or state.over:
             return None
-        if rank is not None and rank not in range(size := len(watch.launch.slots)):
+        if rank is not None and rank not in range(size := len(state.launch.slots)):
             # What it meant to say, perhaps the exit itself, will never be heard.
-            self.on_lost(
-                facts.Lost(attempt, f"it reported on rank {rank} of a task with ranks 0 to {size - 1}")
-            )
+            error = f"it reported on rank {rank} of a task with ranks 0 to {size - 1}"
+            self.on_lost(facts.Lost(launch_id, error))
             return None
-        return None if rank in watch.exits else watch
+        return None if rank in state.exits else state
 
-    def _begin(self, watch: AttemptState) -> None:
-        if watch.began is None:
-            watch.began = self._stage.now()
-            self._stage.tasks.tell(m.Began(watch.launch.job.id, watch.launch))
-            if timeout := watch.launch.job.options.timeout:
-                self._set_timer(watch, timeout, m.TimeoutExpired(watch.launch.attempt))
-            self._note_sign_of_life(watch)
+    def _begin(self, state: AttemptState) -> None:
+        if state.began is None:
+            state.began = self._stage.now()
+            state.move(Event.START)  # one that is being stopped stays so, though its task is now RUNNING
+            self._stage.tasks.tell(m.Began(state.launch.job.id, state.launch))
+            if timeout := state.launch.job.options.timeout:
+                self._set_timer(state, timeout, m.TimeoutExpired(state.launch.attempt))
+            self._note_sign_of_life(state)
 
-    def _record(self, watch: AttemptState, exited: Exited) -> None:
-        watch.exits[exited.rank] = exited
-        self._note_answer(watch, exited.rank)
-        if not watch.over:
-            if exited.started:
-                self._begin(watch)
-            if not succeeded(exited):
-                self._stop(watch, None)
+    def _note_exit(self, state: AttemptState, exited: Exited) -> None:
+        state.exits[exited.rank] = exited
+        self._note_answer(state, exited.rank)
+        if state.every_rank_exited:
+            self._seal(state)
             return
-        watch.answer_surveys()
-        watch.cancel_timers()
-        if watch.stopping:
-            self._stage.reaper.tell(m.Gone(exited.attempt))
-        if watch.unconfirmed and watch.kill_overdue:
-            self._stage.submitter.tell(m.Quarantined(exited.attempt))
-        elif watch.unconfirmed:  # the kill gets its time before tasks that need its cores are failed
-            self._set_timer(watch, self.settings.kill_timeout, m.KillUnconfirmed(exited.attempt))
-        if watch.has_output:
-            self._stage.collector.tell(m.Seal(exited.attempt))
+        if exited.started:
+            self._begin(state)
+        if not succeeded(exited):  # the other ranks would wait for it for ever
+            self._stop(state, None)
+
+    def _seal(self, state: AttemptState) -> None:
+        launch_id = state.launch.attempt
+        self._answer_survey(state)
+        state.cancel_timers()
+        if state.being_stopped:
+            self._stage.reaper.tell(m.Gone(launch_id))
+        state.move(Event.LAST_EXIT)
+        if state.unconfirmed and state.kill_overdue:
+            self._stage.submitter.tell(m.Quarantined(launch_id))
+        elif state.unconfirmed:  # the kill gets its time before tasks that need its cores are failed
+            self._set_timer(state, self.settings.kill_timeout, m.KillUnconfirmed(launch_id))
+        if state.has_output:
+            self._stage.collector.tell(m.Seal(launch_id))
         else:
-            self.on_sealed(m.Sealed(exited.attempt, None, {}))
+            self.on_sealed(m.Sealed(launch_id, None, {}))
 
-    def _stop(self, watch: AttemptState, deadline: Deadline | None) -> None:
-        if not watch.stopping:
-            watch.stopping, watch.deadline, watch.inspected = True, deadline, {}
+    def _stop(self, state: AttemptState, deadline: Deadline | None) -> None:
+        """Stop an attempt for a deadline or, without one, because a rank failed. The first reason stands."""
+        if state.move(Event.STOP):
+            state.deadline = deadline
+            state.inspected = {}  # stacks from an earlier survey say nothing about this moment
             inspect = "stacks" in self._stage.features
-            self._stage.reaper.tell(m.Stop(watch.launch, self._stage.grace, inspect, linger=deadline is None))
+            self._stage.reaper.tell(m.Stop(state.launch, self._stage.grace, inspect, linger=deadline is None))
 
-    def _give_up(self, watch: AttemptState, problem: Problem) -> None:
-        self._stage.backend.tell(Signal(watch.launch, SIGKILL))
-        watch.unconfirmed.update(watch.live_ranks)
-        for rank in watch.live_ranks:
-            self._lose_rank(watch, rank, problem)
+    def _withdraw(self, state: AttemptState) -> bool:
+        """Forget an attempt that the backend gave back. Refuse if any of it ran, or it would run twice."""
+        reaper_has_it = state.being_stopped
+        if not (state.untouched and state.move(Event.WITHDRAW)):
+            return False
+        del self._states[state.launch.attempt]
+        if reaper_has_it:
+            self._stage.reaper.tell(m.Gone(state.launch.attempt))
+        return True
 
-    def _lose_rank(self, watch: AttemptState, rank: int, problem: Problem) -> None:
-        self._record(
-            watch, Exited(watch.launch.attempt, rank, None, problem=problem, started=rank in watch.started)
-        )
+    def _give_up(self, state: AttemptState, problem: Problem) -> None:
+        """End an attempt for its task without word of its death. Its cores stay booked until that comes."""
+        self._stage.backend.tell(Signal(state.launch, SIGKILL))
+        state.unconfirmed.update(state.live_ranks)
+        for rank in state.live_ranks:
+            self._lose_rank(state, rank, problem)
+
+    def _lose_rank(self, state: AttemptState, rank: int, problem: Problem) -> None:
+        started = rank in state.started
+        self._note_exit(state, Exited(state.launch.attempt, rank, None, problem=problem, started=started))
 
     def _lose_unstarted(self) -> None:
         reason = f"The backend did not start it within {self.settings.start_timeout:g} s"
-        for attempt in list(self._launches):
-            if (watch := self._live(attempt)) and not watch.started.issuperset(watch.live_ranks):
-                watch.sweeps += 1
-                if (watch.sweeps - 1) * self._sweep_period() >= self.settings.start_timeout:
-                    self._give_up(watch, Problem(FailureKind.LOST, reason))
+        for launch_id in list(self._launches):
+            if (state := self._live(launch_id)) and not state.started.issuperset(state.live_ranks):
+                state.sweeps += 1
+                # The first sweep may have come just after the launch, so it counts for no time.
+                if (state.sweeps - 1) * self._sweep_period() >= self.settings.start_timeout:
+                    self._give_up(state, Problem(FailureKind.LOST, reason))
 
-    def _confirm(self, watch: AttemptState, rank: int) -> None:
-        watch.unconfirmed.remove(rank)
-        self._release(watch)
+    def _confirm(self, state: AttemptState, rank: int) -> None:
+        """Note that a rank which was given up is really gone."""
+        state.unconfirmed.remove(rank)
+        if state.phase is Phase.UNCONFIRMED and not state.unconfirmed:
+            self._release(state)
 
-    def _release(self, watch: AttemptState) -> None:
-        if watch.reported and not watch.unconfirmed:
-            attempt = watch.launch.attempt
-            del self._launches[attempt], self._watches[attempt]
-            watch.cancel_timers()
-            self._stage.submitter.tell(Released(attempt, watch.seconds(self._stage.now()) or 0.0))
+    def _release(self, state: AttemptState) -> None:
+        state.move(Event.RELEASE)
+        launch_id = state.launch.attempt
+        del self._launches[launch_id], self._states[launch_id]
+        state.cancel_timers()
+        self._stage.submitter.tell(Released(launch_id, state.seconds(self._stage.now()) or 0.0))
 
-    def _note_sign_of_life(self, watch: AttemptState) -> None:
-        if watch.began is not None and (limit := watch.launch.job.options.stall_timeout):
-            watch.signs_of_life += 1
-            self._set_timer(watch, limit, m.StallExpired(watch.launch.attempt, watch.signs_of_life))
+    # Stacks and timers
 
-    def _note_answer(self, watch: AttemptState, rank: int) -> None:
-        if watch.unanswered is not None:
-            watch.unanswered.discard(rank)
-            if not watch.unanswered:
-                watch.unanswered = None
-                watch.answer_surveys()
-                if watch.stopping:
-                    self._stage.reaper.tell(m.Answered(watch.launch.attempt))
+    def _note_sign_of_life(self, state: AttemptState) -> None:
+        if state.began is not None and (limit := state.launch.job.options.stall_timeout):
+            state.signs_of_life += 1
+            self._set_timer(state, limit, m.StallExpired(state.launch.attempt, state.signs_of_life))
 
-    def _set_timer(self, watch: AttemptState, seconds: float, message: object) -> None:
-        if earlier := watch.timers.get(type(message)):
+    def _note_answer(self, state: AttemptState, rank: int) -> None:
+        """Note that a rank has said where it is, or has exited and never will."""
+        if state.unanswered is None:
+            return
+        state.unanswered.discard(rank)
+        if not state.unanswered:
+            state.unanswered = None
+            self._answer_survey(state)
+            if state.being_stopped:
+                self._stage.reaper.tell(m.Answered(state.launch.attempt))
+
+    def _answer_survey(self, state: AttemptState) -> None:
+        if state.stacks_wanted:
+            state.stacks_wanted = False
+            self._stage.tasks.tell(m.StacksArrived(state.launch.job.id, state.live_stacks()))
+
+    def _set_timer(self, state: AttemptState, seconds: float, message: object) -> None:
+        if earlier := state.timers.get(type(message)):
             earlier.cancel()
-        watch.timers[type(message)] = self._stage.after(seconds, self._stage.monitor, message)
+        state.timers[type(message)] = self._stage.after(seconds, self._stage.monitor, message)
 
     def _sweep_period(self) -> float:
-        return (
-            self.settings.host_timeout if self._pinging else self.settings.start_timeout
-        ) / SWEEPS_PER_TIMEOUT
+        timeout = self.settings.host_timeout if self._pinging else self.settings.start_timeout
+        return timeout / SWEEPS_PER_TIMEOUT
 
     def _plan_sweep(self) -> None:
         if not self._sweep_due:
@@ -363,6 +411,6 @@ class Monitor(Actor):
 
 
 def _problem(kind: FailureKind, lead: str, error: BaseException | str) -> Problem:
-    return (
-        Problem(kind, f"{lead}: {error}") if isinstance(error, str) else Problem(kind, lead, text_of(error))
-    )
+    if isinstance(error, str):
+        return Problem(kind, f"{lead}: {error}")
+    return Problem(kind, lead, text_of(error))

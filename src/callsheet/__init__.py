@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from callsheet._runtime.runtime import Runtime
     from callsheet._runtime.waiting import Settlement
     from callsheet._sync.executor import Executor
+    from callsheet.actors.observer import Observer
+    from callsheet.actors.view import TaskView
     from callsheet.backends.node.worker.context import Context, context
     from callsheet.statemachine.lifecycle import State
 
@@ -39,6 +41,7 @@ __all__ = [
     "FailureKind",
     "Handle",
     "Line",
+    "Observer",
     "Ranks",
     "RemoteError",
     "Retry",
@@ -50,6 +53,7 @@ __all__ = [
     "TaskCanceled",
     "TaskFailed",
     "TaskTimeout",
+    "TaskView",
     "context",
 ]
 
@@ -63,6 +67,8 @@ if not TYPE_CHECKING:
             "callsheet._pickling.notices": "CallsheetWarning",
             "callsheet._runtime.runtime": "Runtime",
             "callsheet._runtime.waiting": "Settlement",
+            "callsheet.actors.observer": "Observer",
+            "callsheet.actors.view": "TaskView",
             "callsheet._model.attempt": "Attempt",
             "callsheet.backends.node.worker.context": "Context context",
             "callsheet._model.failures": "Failure FailureKind RemoteError TaskCanceled TaskFailed "

@@ -167,10 +167,10 @@ def test_real_ctrl_c_in_a_loop_of_spawns_under_trio_ends_every_task(run_script):
             states = [event.state async for event in events]
             print(not states or states[-1].terminal)
 
-        for function in ("prepare", "_admit", "admit", "open_batch", "post", "send_nowait", "_wake"):
+        for function in ("prepare", "_admit", "admit", "_tell_first", "_note_mail", "_wake"):
             trio.run(main, function)
     """)
-    assert out.split() == ["True"] * 7
+    assert out.split() == ["True"] * 6
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ async def test_a_broken_sampler_fails_no_task(rt, caplog):
 
     instrument(rt, tracer_provider=TracerProvider(Broken(1), shutdown_on_exit=False))
     assert [value async for value in rt.map(abs, [-1, -2])] == [1, 2]
-    assert caplog.text.count("OpenTelemetry failed") == 1
+    assert caplog.text.count("The observer OpenTelemetry.") == 1
 
 
 def test_an_executors_calls_are_traced_too(telemetry):

@@ -34,15 +34,14 @@ async def test_log_gets_plain_lines_that_count_a_maps_unread_items(capsys, tmp_p
 def test_time_left_goes_by_the_tasks_that_really_ran():
     counts = Counts(weakref.WeakSet())
 
-    def enter(count, *states, slots=()):
-        history = [each for state in states for each in (state, 100.0)]
+    def enter(count, previous_state, state, attempts=()):
         for _ in range(count):
-            counts.observe(SimpleNamespace(state=states[-1], history=history, slots=slots))
+            counts.count(SimpleNamespace(state=state, previous_state=previous_state, attempts=attempts))
 
-    enter(1000, State.NEW)
+    enter(1000, None, State.NEW)
     assert counts.tally(100).left is None
-    enter(900, State.NEW, State.RUNNING, State.DONE)  # reused
-    enter(10, State.NEW, State.RUNNING, State.DONE, slots=("a core",))
+    enter(900, State.RUNNING, State.DONE)  # reused
+    enter(10, State.RUNNING, State.DONE, attempts=("one",))
     assert counts.tally(120).left == 180
 
 

@@ -45,16 +45,16 @@ class WritesRunningDirectly(TaskTable):
 
 class ExpectsTheStartFirst(Monitor):
     def on_exited(self, fact):
-        watch = self._live(fact.attempt)
-        if not (watch and fact.started and fact.rank not in watch.started):
+        state = self._live(fact.attempt)
+        if not (state and fact.started and fact.rank not in state.started):
             super().on_exited(fact)
 
 
 class DoesNotWaitForTheCollector(Monitor):
     def on_output(self, fact):
         super().on_output(fact)
-        if watch := self._live(fact.attempt):
-            watch.has_output = False
+        if state := self._live(fact.attempt):
+            state.has_output = False
 
 
 class KillsDirectly(Reaper):
@@ -90,7 +90,7 @@ class FreesCoresAtTheCancel(Submitter):
 
 class TimesTasksNotAttempts(Remembering):
     def on_timeout_expired(self, message):
-        task = self.ever[message.attempt].job.id
+        task = self.ever[message.launch_id].job.id
         latest = max(attempt for attempt, launch in self.ever.items() if launch.job.id == task)
         super().on_timeout_expired(m.TimeoutExpired(latest))
 
@@ -112,7 +112,7 @@ class RerunsWhatAHostLost(Monitor):
             if (
                 launch.size is None
                 and launch.slots[0].host == fact.host
-                and launch.attempt not in self._watches
+                and launch.attempt not in self._states
             ):
                 self.on_withdrawn(Withdrawn((launch.attempt,)))
         super().on_host_lost(fact)
@@ -127,7 +127,7 @@ class RetriesDespiteCancel(TaskTable):
 
 class NeverForgets(Reaper):
     def on_gone(self, message):
-        for timer in self._stopping[message.attempt].timers:
+        for timer in self._stopping[message.launch_id].timers:
             timer.cancel()
 
 

@@ -1,8 +1,17 @@
-"""Stories that long explorations found."""
+"""Stories that long explorations found, and stories in the words of the first release."""
 
-from callsheet import Retry, Task
+from pathlib import Path
+
+import pytest
+
+from callsheet import Command, Retry, Task
 from callsheet.backends import Host
 from callsheet.testing import Scenario, replay
+from callsheet.testing._simulator.story import follow
+from callsheet.testing._simulator.world import Subject
+
+# Each is a scenario, its tasks' final states, and a random run of commit 205d154 that led to them.
+RELEASED = (Path(__file__).parent / "released_stories.txt").read_text().strip().split("\n\n")
 
 TWO_ATTEMPTS_OUTLIVE_THEIR_KILLS = """
     app spawns a
@@ -81,3 +90,14 @@ def test_each_live_attempt_of_one_task_holds_a_core():
     )
     end = replay(scenario, TWO_ATTEMPTS_OUTLIVE_THEIR_KILLS)
     assert [handle.state for handle in end.handles.values()] == ["DONE", "FAILED", "DONE"]
+
+
+@pytest.mark.parametrize("stored", RELEASED, ids=range(len(RELEASED)))
+def test_story_of_the_first_release_is_followed_without_skipping_a_step(stored):
+    source, endings, *lines = stored.splitlines()
+    scenario = eval(source, {kind.__name__: kind for kind in (Scenario, Task, Command, Retry, Host)})
+    told = follow(scenario, Subject.of({}, ()), lines)
+    renamed = [line.replace("Recall(", "Withdraw(").replace("Lanes(", "CoreQueues(") for line in lines]
+    assert (told.broken, told.lines) == (None, renamed)
+    handles = replay(scenario, "\n".join(lines)).handles
+    assert [handle.state for handle in handles.values()] == endings.split()

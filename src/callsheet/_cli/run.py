@@ -1,4 +1,7 @@
-"""`callsheet run`."""
+"""`callsheet run`: one command with several ranks, in the manner of torchrun or mpiexec.
+
+Its output is passed on as bytes, not as lines of text, so that a job of one rank can be part of a pipeline.
+"""
 
 import asyncio
 import errno
@@ -19,12 +22,11 @@ from callsheet._model.diagnosis.wording import story
 from callsheet._model.facts import StreamName
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.options import Retry
-from callsheet._model.requests import Launch
 from callsheet._model.tasks import Command
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.runtime import Runtime
-from callsheet._runtime.spawner import Spawner
-from callsheet.actors.task import TaskActor
+from callsheet.actors.observer import Observer
+from callsheet.actors.view import TaskView
 from callsheet.backends.local import LocalBackend
 from callsheet.backends.system.allocation import this_host
 from callsheet.statemachine.lifecycle import State
@@ -66,14 +68,14 @@ def _stdin() -> Path | None:
     return Path(f"/proc/{os.getpid()}/fd/0") if stat.S_ISREG(mode) or stat.S_ISFIFO(mode) else None
 
 
-class _Launcher:
+class _Job(Observer):
     def __init__(self, request: Request) -> None:
         self._request = request
         self._labeller = Labeller()
         self._errors = text.console(stderr=True)
         self._coloured = {"stdout": text.console().color_system, "stderr": self._errors.color_system}
         self._mid_line = False
-        self._deaf: set[StreamName] = set()
+        self._unwritable: set[StreamName] = set()
         self._handle: Handle[Any] | None = None
         self._stopped_by: signal.Signals | None = None
         self._cancelling: list[asyncio.Task[bool]] = []
@@ -102,33 +104,33 @@ class _Launcher:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
         runtime = Runtime(
-            backend, cores=total, grace=request.grace, record=request.record, forward_signals=_FORWARDED
+            backend,
+            cores=total,
+            grace=request.grace,
+            record=request.record,
+            forward_signals=_FORWARDED,
+            observers=[self],
         )
-        runtime._add_equipment(self._equip)
         async with runtime:
             if self._stopped_by is None:
                 self._handle = runtime.spawn(command)
                 await self._handle.wait()
         return self._conclude()
 
-    def _equip(self, spawner: Spawner) -> None:
-        spawner.collector._taps += (self._relay,)
-        spawner.engine.table.retry_observers += (self._note_retry,)
-
-    def _relay(self, launch: Launch, rank: int, stream: StreamName, data: bytes) -> None:
+    def wrote(self, task: TaskView, rank: int, stream: StreamName, data: bytes) -> None:
         if self._request.ranks > 1:
             label = "[rank {}] "
             if self._coloured[stream]:
                 label = f"\x1b[{_RANK_COLOURS[rank % len(_RANK_COLOURS)]}m{label}\x1b[0m"
             data = labelled(rank, self._labeller.feed(rank, stream, data), label)
-        if not data or stream in self._deaf:
+        if not data or stream in self._unwritable:
             return
         try:
             file = getattr(sys, stream).buffer
             file.write(data)
             file.flush()
         except OSError as error:
-            self._deaf.add(stream)
+            self._unwritable.add(stream)
             os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())  # or Python complains as it exits
             if error.errno == errno.EPIPE:  # as after `| head`
                 self._stop(signal.SIGPIPE)
@@ -138,10 +140,11 @@ class _Launcher:
             if stream == "stderr" or os.path.sameopenfile(1, 2):
                 self._mid_line = not data.endswith(b"\n")
 
-    def _note_retry(self, task: TaskActor) -> None:
-        if task.verdict is not None:
-            cause, of = task.verdict.failures[0], self._request.retries + 1
-            self._say(f"callsheet: attempt {task.job.attempt} of {of} failed: {self._blame(cause)}", "yellow")
+    def changed(self, task: TaskView) -> None:
+        # The state stays as it is when a failed attempt is going to be retried.
+        if task.state is task.previous_state and (cause := task.attempts[-1].failure):
+            which = f"attempt {task.attempts[-1].number} of {self._request.retries + 1}"
+            self._say(f"callsheet: {which} failed: {self._blame(cause)}", "yellow")
 
     def _stop(self, number: signal.Signals) -> None:
         """The first signal gives the ranks their grace, and a second takes it away."""
@@ -167,10 +170,11 @@ class _Launcher:
     def _blame(self, cause: Failure) -> str:
         if self._request.ranks == 1 or cause.rank is None:
             return str(cause)
-        return f"rank {cause.rank} on {cause.host}{' (suspected)' * cause.suspect}: {cause}"
+        suspected = " (suspected)" if cause.suspect else ""
+        return f"rank {cause.rank} on {cause.host}{suspected}: {cause}"
 
     def _say(self, message: str, style: str = "") -> None:
-        self._errors.print(text.styled("\n" * self._mid_line + message, style))
+        self._errors.print(text.styled(f"\n{message}" if self._mid_line else message, style))
         self._mid_line = False
 
 
@@ -187,6 +191,6 @@ def _exit_status(cause: Failure) -> int:
 
 def launch(request: Request) -> int:
     try:
-        return asyncio.run(_Launcher(request).run())
+        return asyncio.run(_Job(request).run())
     except (ValueError, RuntimeError, TimeoutError) as error:  # a refusal, which names its cause and cure
         raise click.ClickException(text.one_line(str(error))) from None

@@ -1,4 +1,10 @@
-"""The actors of one runtime, wired together and driven from the application's event loop."""
+"""The actors of one runtime, wired together and run on the application's event loop.
+
+The engine has no thread and no task group of its own, which is what lets `Runtime().spawn(task)` work without
+`async with`. A `LoopDriver` calls it for a *turn* whenever there is mail or I/O. A turn is brief
+(`Settings.turn_seconds`), so the application's own coroutines are never held up for long. While it has no
+tasks the engine leaves the loop altogether, and the next `spawn` may bring it to another.
+"""
 
 import contextvars
 import logging
@@ -11,7 +17,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from callsheet._engine.loops import Flag, LoopDriver, defer_interrupts, drive_here, in_event_loop
-from callsheet._engine.other_loops import Guests
+from callsheet._engine.other_loops import OtherLoops
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.diagnosis.evidence import with_error
 from callsheet._model.failures import Failure, FailureKind
@@ -22,6 +28,7 @@ from callsheet.actors import Actor, Collector, Monitor, Reaper, Submitter
 from callsheet.actors.actor import Address, Timer
 from callsheet.actors.mailbox import Dispatcher
 from callsheet.actors.messages import Cancel, Forward
+from callsheet.actors.observer import Observers
 from callsheet.actors.table import TaskTable
 from callsheet.actors.task import TaskActor
 from callsheet.backends.base import Backend
@@ -32,13 +39,15 @@ from callsheet.statemachine.lifecycle import Trigger
 
 logger = logging.getLogger("callsheet")
 
+# This many spawns without a turn, within this time, are a burst, which then gets one long turn.
 _SPAWNS_IN_A_BURST = 256
-# Lengths of time, in units of `Settings.turn_seconds`
-_TURNS_IN_A_BURST, _TURNS_AFTER_A_BURST = 40, 8
+_TURNS_IN_A_BURST = 40  # in units of `Settings.turn_seconds`
+_TURNS_AFTER_A_BURST = 8
 
 
-class Cast(NamedTuple):
-    tasks: TaskTable
+class Actors(NamedTuple):
+    """The parts that a user can replace."""
+
     submitter: Submitter
     monitor: Monitor
     reaper: Reaper
@@ -47,9 +56,9 @@ class Cast(NamedTuple):
 
 
 class Engine:
-    """The actors' `Stage`. It runs in turns on whichever loop hosts it, and needs no loop while idle.
+    """The actors' `Stage`. Making one begins to start the backend; `open` lets the actors begin.
 
-    The addresses, `table` and `after` belong to the host's thread. Any thread may use the rest.
+    The addresses, `table` and `after` belong to the driver's thread. Any thread may use the rest.
     """
 
     tasks: Address
@@ -59,12 +68,18 @@ class Engine:
     collector: Address
     backend: Address
 
-    def __init__(self, cast: Cast, settings: Settings, grace: float) -> None:
+    def __init__(self, actors: Actors, settings: Settings, grace: float) -> None:
+        self.actors = actors
         self.settings = settings
         self.grace = grace
-        self.table = cast.tasks
+        self.now: Callable[[], float] = time.time
+        # These four stay empty until `open`.
         self.hosts: Sequence[Host] = ()
-        self.host: LoopDriver | None = None
+        self.table = TaskTable()
+        self.observers = Observers()
+        self._on_stop: Callable[[], None] = lambda: None
+
+        self.driver: LoopDriver | None = None
         self.pinned = False
         """Whether it stays on its loop while idle, as inside `async with`."""
         self.cancelling = False
@@ -72,36 +87,55 @@ class Engine:
         self.ended: Future[None] = Future()
         """Done when the backend has stopped."""
         self.lock = threading.RLock()
-        self.now: Callable[[], float] = time.time
-        self.cast = cast
-        self._released = self._in_turn = False
-        self._admitted_since_turn, self._last_burst = 0, 0.0
+        """Held to change `driver` or `stopped`, and by whoever relies on their staying as they are."""
+        self._released = False
+        self._in_turn = False
+        self._admitted_since_turn = 0
+        self._last_burst = 0.0
         self._conditions: dict[Flag, Callable[[], bool]] = {}
-        self._arriving: dict[int, TaskActor] = {}
-        self._guests = Guests(self)
+        self._arriving: dict[int, TaskActor] = {}  # spawned in other threads, and not yet admitted
+        self._other_loops = OtherLoops(self)
         self._reactor = Reactor()
-        self._post = Dispatcher(self._wake)
-        self._guard = BackendGuard(cast.backend)
-        actors: list[Actor] = [*cast[:5], self._guard]
-        self.tasks, self.submitter, self.monitor, self.reaper, self.collector, self.backend = map(
-            self._post.mailbox, actors
-        )
+        self._guard = BackendGuard(actors.backend)
+
+        self._dispatcher = Dispatcher(self._wake)
+        mailbox = self._dispatcher.mailbox
+        self.backend = mailbox(self._guard)
+        self.monitor = mailbox(actors.monitor)
+        self.submitter = mailbox(actors.submitter)
+        self.reaper = mailbox(actors.reaper)
+        # Tasks come before the collector, so that observers hear of a start before the output that follows.
+        self.tasks = self._task_mailbox = mailbox(self.table)
+        self.collector = mailbox(actors.collector)
+
         defer_interrupts(Engine.admit, Engine.admit_later, Engine.ensure_driven)
-        cast.backend._attach(settings, self._reactor, self.monitor, self._report)
+        actors.backend._attach(settings, self._reactor, self.monitor, self._report)
         try:
-            self._post.open()
-            self.starting = in_thread("start", cast.backend.start)
+            self._dispatcher.open()  # after `_attach`, so that a local agent starts up meanwhile
+            self.starting = in_thread("start", actors.backend.start)
         except BaseException:  # nobody has this engine yet, so nobody else can stop it
-            cast.backend._detach()
+            actors.backend._detach()
             self._reactor.close()
             raise
 
-    def open(self, hosts: Sequence[Host]) -> None:
-        """Let the actors begin, once the backend has started."""
-        backend = self.cast.backend
-        self.features, self.lookahead, self.hosts = frozenset(backend.features), backend._lookahead, hosts
-        for actor in self.cast[:5]:
+    def open(
+        self, hosts: Sequence[Host], table: TaskTable, observers: Observers, on_stop: Callable[[], None]
+    ) -> None:
+        """Let the actors begin, once the backend has started. `on_stop` follows the last task's end."""
+        submitter, monitor, reaper, collector, backend = self.actors
+        self.features = frozenset(backend.features)
+        self.lookahead = backend._lookahead
+        self.hosts = hosts
+        self.table = self._task_mailbox.actor = table
+        self.observers = observers
+        self._on_stop = on_stop
+        for actor in (table, submitter, monitor, reaper, collector):
             actor._join(self)
+
+    def add_actor(self, actor: Actor) -> Address:
+        """Give a further actor a mailbox. Call it in the driver's thread."""
+        actor._join(self)
+        return self._dispatcher.mailbox(actor)
 
     def after(self, seconds: float, address: Address, message: Any) -> Timer:
         return self._reactor.after(seconds, lambda: address.tell(message))
@@ -110,18 +144,28 @@ class Engine:
         """Run a callback in a turn, after those asked for earlier."""
         self._reactor.call(callback)
 
+    def tell_task(self, message: Any) -> None:
+        """Tell a task a message, from any thread."""
+        driver = self.driver
+        if driver is not None and driver.thread == threading.get_ident() and message.task in self.table.live:
+            self.tasks.tell(message)
+        else:  # if the task is still arriving, this comes after its admission
+            self.call(lambda: self.tasks.tell(message))
+
     def ensure_driven(self) -> LoopDriver | None:
         """Move to the calling thread's loop, unless one that is running has it already."""
         with self.lock:
-            if not self.stopped and not (self.host and self.host.running) and in_event_loop():
+            if not self.stopped and not (self.driver and self.driver.running) and in_event_loop():
                 self._leave_loop()
                 defer_interrupts(Engine.admit, Engine.admit_later)  # it may have begun under asyncio
                 # What happened while idle, such as an agent's death, comes before any new task.
                 self._advance(0)
                 if not self.stopped:
-                    self.host = drive_here(self._reactor.fd, self._turn, self.on_loop_end, self._reactor.ring)
-                    self.host.wake()
-            return self.host
+                    self.driver = drive_here(
+                        self._reactor.fd, self._turn, self.on_loop_end, self._reactor.ring
+                    )
+                    self.driver.wake()
+            return self.driver
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Wait until a condition holds at the end of a turn, or the engine has stopped."""
@@ -131,14 +175,14 @@ class Engine:
                 return
             self._conditions[flag] = condition
             self.ensure_driven()
-            self.call(lambda: None)
+            self.call(lambda: None)  # brings about a turn, in case the condition holds already
         try:
             await flag.wait()
         finally:
             self._conditions.pop(flag, None)
 
     def admit(self, task: TaskActor) -> None:
-        """Admit a task that was spawned in the host's thread."""
+        """Admit a task that was spawned in the driver's thread."""
         try:
             self.table.admit(task)
         except BaseException:  # a Ctrl-C that the loop did not hold back
@@ -153,7 +197,7 @@ class Engine:
         try:
             self._arriving[task.job.id] = task
             if not self.pinned:
-                self._guests.add(task.job.id)
+                self._other_loops.add(task.job.id)
         finally:
             self.call(self._admit_arrivals)
 
@@ -165,16 +209,17 @@ class Engine:
 
     def cancel_all_soon(self) -> None:
         self.cancelling = True
-        self._on_host(self._cancel_all)
+        self._in_drivers_thread(self._cancel_all)
 
     def forward(self, number: int) -> None:
         """Pass a signal on to the running tasks. Safe in a signal handler, which may interrupt a turn."""
-        self.call(
-            self._cancel_all if number == signal.SIGTERM else lambda: self.monitor.tell(Forward(number))
-        )
+        if number == signal.SIGTERM:
+            self.call(self._cancel_all)
+        else:
+            self.call(lambda: self.monitor.tell(Forward(number)))
 
     def stop_soon(self) -> None:
-        self._on_host(self.stop)
+        self._in_drivers_thread(self.stop)
 
     @property
     def patience(self) -> float:
@@ -184,7 +229,7 @@ class Engine:
     def release(self) -> None:
         """Stop as soon as it is idle: nobody can spawn on it any more."""
         self._released = True
-        if self.host is None:
+        if self.driver is None:
             self.stop()
 
     def stop(self, verdict: Verdict | None = None, *, wait: bool = False) -> None:
@@ -195,34 +240,34 @@ class Engine:
             self.stopped = True
             self._leave_loop()
         self._guard.close()
-        self._post.close()
+        self._dispatcher.close()
         self.table.live.update(self._arriving)
         self._arriving.clear()
-
-        def stop_backend() -> None:
-            try:
-                self.cast.backend.stop()
-            except Exception:
-                logger.exception("%s failed to stop", type(self.cast.backend).__name__)
-            finally:
-                self._reactor.close()
-                self.ended.set_result(None)
-
         try:
-            self.starting.add_done_callback(lambda _: _in_thread_if_possible(stop_backend))
+            # A backend that is still starting is stopped when it has started.
+            self.starting.add_done_callback(lambda _: _in_thread_if_possible(self._stop_backend))
             if wait or self.table.live:  # a task is not over while its processes may be running
                 self.ended.result(self.settings.close_timeout)
         except TimeoutError:
             logger.error("The backend did not stop within %g s", self.settings.close_timeout)
         finally:
-            self.table.settle_all(verdict)
+            self.table.end_all(verdict)
+            self._on_stop()
             for flag in list(self._conditions):
                 flag.set()
-            self._guests.wake()
+            self._other_loops.wake()
+
+    def _stop_backend(self) -> None:
+        try:
+            self.actors.backend.stop()
+        except Exception:
+            logger.exception("%s failed to stop", type(self.actors.backend).__name__)
+        finally:
+            self._reactor.close()
+            self.ended.set_result(None)
 
     def _undo_admission(self, task: TaskActor) -> None:
         """End a task whose admission was cut short at any point. Nobody got its handle."""
-        self._post.recount()
         if task.job.id in self.table.live:
             task.finish(Trigger.CANCEL)
             self.submitter.tell(Cancel(task.job.id))  # which may or may not have been given the job
@@ -235,21 +280,23 @@ class Engine:
         under trio, where Ctrl-C could interrupt the turn.
         """
         now, last = time.monotonic(), self._last_burst
-        self._last_burst, self._admitted_since_turn = now, 0
+        self._last_burst = now
+        self._admitted_since_turn = 0
         turn = self.settings.turn_seconds
-        if now - last < _TURNS_IN_A_BURST * turn and self.host and self.host.library == "asyncio":
+        if now - last < _TURNS_IN_A_BURST * turn and self.driver and self.driver.library == "asyncio":
+            # In an empty context, since the turn serves every task and not only this caller's.
             contextvars.Context().run(self._advance, 0, now + _TURNS_AFTER_A_BURST * turn)
-            if self._post.backlog:
+            if self._dispatcher.has_mail:
                 self._wake()
 
     def _report(self, fact: object) -> None:
         self.call(lambda: self.monitor.tell(fact))
 
-    def _on_host(self, callback: Callable[[], None]) -> None:
+    def _in_drivers_thread(self, callback: Callable[[], None]) -> None:
         with self.lock:
-            if self.host is None or not self.host.running or self.host.thread == threading.get_ident():
+            if self.driver is None or not self.driver.running or self.driver.thread == threading.get_ident():
                 callback()
-            else:
+            else:  # deferred, since stopping must not close the reactor in the middle of its poll
                 self.call(partial(self._reactor.defer, callback))
 
     def _admit_arrivals(self) -> None:
@@ -263,34 +310,37 @@ class Engine:
             self.table.cancel_all(spared=spared)
 
     def _wake(self) -> None:
-        if not self._in_turn and self.host is not None:
-            self.host.wake()
+        if not self._in_turn and self.driver is not None:
+            self.driver.wake()
 
     def _turn(self, readable: bool) -> None:
-        host = self.host
-        if host is None:
+        driver = self.driver
+        if driver is None:
             return
         self._advance(0 if readable else None)
         if self.stopped:
             return
-        if self._post.backlog:
-            host.wake()
+        if self._dispatcher.has_mail:
+            driver.wake()
         elif not (self.pinned or self.table.live):
             self._rest()
 
     def _advance(self, timeout: float | None, until: float | None = None) -> None:
         """Deliver messages, and wait up to `timeout` for I/O. With None, do not even look for any."""
-        post, reactor = self._post, self._reactor
+        dispatcher, reactor = self._dispatcher, self._reactor
         until = until or time.monotonic() + self.settings.turn_seconds
-        self._in_turn, self._admitted_since_turn = True, 0
+        self._in_turn = True
+        self._admitted_since_turn = 0
         try:
-            if post.backlog:
-                post.deliver(until)
+            if dispatcher.has_mail:
+                dispatcher.deliver(until)
                 reactor.run_deferred()
-                timeout = timeout and 0
-            if timeout is not None and not post.backlog:  # more is read only when the actors have caught up
+                if timeout is not None:
+                    timeout = 0  # the caller may be waiting for what has just been delivered
+            # More is read only when the actors have caught up, so a flood of output waits in its pipe.
+            if timeout is not None and not dispatcher.has_mail:
                 reactor.poll(timeout)
-                post.deliver(until)
+                dispatcher.deliver(until)
                 reactor.run_deferred()
         except Exception as error:
             self._break_down(error)
@@ -305,23 +355,25 @@ class Engine:
                     flag.set()
 
     def _break_down(self, error: Exception) -> None:
+        """A bug in an actor must not leave tasks RUNNING for ever, so they all fail with it."""
         logger.error("The runtime failed, and its tasks with it", exc_info=error)
         failure = Failure(FailureKind.LOST, "", type_name=type(error).__name__)
         self.stop(Verdict.of(with_error(failure, text_of(error), "The runtime failed, not the task")))
 
     def _rest(self) -> None:
+        """Leave the loop, since there is nothing to do."""
         with self.lock:
             if self._reactor.has_calls:
                 return  # such as a task from another thread
             self._leave_loop()
-            self._guests.wake()
+            self._other_loops.wake()
         if self._released:
             self.stop()
 
     def _leave_loop(self) -> None:
-        host, self.host = self.host, None
-        if host is not None:
-            host.stop()
+        driver, self.driver = self.driver, None
+        if driver is not None:
+            driver.stop()
 
     def on_loop_end(self) -> None:
         """Cancel what is left, synchronously, since nothing can be awaited any more.
@@ -332,19 +384,25 @@ class Engine:
             return
         with self.lock:
             self._leave_loop()
-            spared = set() if self.cancelling or self.pinned else self._guests.tasks()
+            spared = set() if self.cancelling or self.pinned else self._other_loops.tasks()
             live = self.table.live.keys()
             try:
                 if not self.cancelling:  # else this is a second interruption, which skips the grace
-                    self._advance(0)
-                    self._cancel_all(spared)
-                    until = time.monotonic() + self.patience
-                    while not (live <= spared or self.stopped) and (left := until - time.monotonic()) > 0:
-                        self._advance(left)
+                    self._cancel_and_wait(spared)
             finally:
-                if not live <= spared or self.pinned or (self._released and not live):
+                some_did_not_end = not live <= spared
+                if some_did_not_end or self.pinned or (self._released and not live):
                     self.stop(wait=True)
-                self._guests.wake()
+                self._other_loops.wake()
+
+    def _cancel_and_wait(self, spared: set[int]) -> None:
+        self._advance(0)  # a task that has just ended keeps its outcome
+        self._cancel_all(spared)
+        until = time.monotonic() + self.patience
+        while not (self.table.live.keys() <= spared or self.stopped):
+            if (left := until - time.monotonic()) <= 0:
+                return
+            self._advance(left)
 
 
 def _in_thread_if_possible(call: Callable[[], None]) -> None:

@@ -1,8 +1,14 @@
-"""The little that differs between asyncio and trio: working beside the user's tasks, and waking them."""
+"""The little that differs between asyncio and trio: working beside the user's tasks, and waking them.
+
+anyio cannot do these for us. It starts tasks only inside a task group, which a bare `Runtime().spawn(...)`
+does not have, and its events may be set only from their own thread. Neither library is imported here:
+whichever is running has been imported by the application.
+"""
 
 import contextvars
 import sys
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from threading import get_ident
 from typing import Any, Protocol
 
@@ -55,6 +61,13 @@ class Flag:
             self._future.set()
         elif not self._future.done() and not self._loop.is_closed():
             self._future.set_result(None)
+
+
+async def finished(future: Future[Any]) -> None:
+    """Wait for a future that another thread completes. Cancelling the wait leaves the future alone."""
+    flag = Flag()
+    future.add_done_callback(flag.set)
+    await flag.wait()
 
 
 def start_detached(work: Callable[[], Coroutine[Any, Any, None]]) -> None:

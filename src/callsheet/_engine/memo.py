@@ -1,14 +1,13 @@
-"""Doing the work on a dependency's value once, when many tasks have been waiting for it."""
+"""Doing the work on a dependency's value once, when many tasks have been waiting for it.
+
+The tasks that wait for one value are all released in the same turn. Pickling or hashing a large value for
+each of them would take time, and memory, in proportion to their number.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from callsheet._engine.engine import Engine
-from callsheet._model.diagnosis.blame import Verdict
-from callsheet._model.requests import Job
-from callsheet._runtime.snapshots.pickling import CannotTravel
-from callsheet._runtime.snapshots.tasks import Inputs
-from callsheet._runtime.spawner import Spawner
 from callsheet.backends.wire.payloads import is_plain
 
 T = TypeVar("T")
@@ -22,25 +21,10 @@ class BriefMemo(Generic[T]):
         self._known: dict[tuple[int, ...], tuple[object, T]] = {}
 
     def get(self, values: Sequence[object], compute: Callable[[], T]) -> T:
-        if all(map(is_plain, values)):
+        if all(map(is_plain, values)):  # such as numbers, which cost less than remembering them
             return compute()
         if not self._known:
-            self._engine.call(self._known.clear)
+            self._engine.call(self._known.clear)  # the engine runs calls only when it has no mail
         if (key := tuple(map(id, values))) not in self._known:
             self._known[key] = values, compute()  # keeping the values keeps their ids
         return self._known[key][1]
-
-
-def share_inputs(spawner: Spawner) -> None:
-    """Have the tasks that take the same dependencies' values share one pickle of them."""
-    memo: BriefMemo[Inputs] = BriefMemo(spawner.engine)
-
-    def complete(job: Job, values: list[object]) -> Job | Verdict:
-        try:
-            return spawner.snapshots.with_inputs(
-                job, memo.get(values, lambda: spawner.snapshots.inputs(values))
-            )
-        except CannotTravel as error:
-            return error.verdict
-
-    spawner.engine.table.complete = complete

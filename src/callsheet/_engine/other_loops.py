@@ -12,75 +12,75 @@ from typing import Protocol
 
 from callsheet._engine.loops import Flag, LoopDriver, in_event_loop, start_detached
 
-_LEAST_TO_WEED = 256
+_LEAST_TO_PRUNE = 256
 
 
-class Hosted(Protocol):
-    """What guests need of an engine."""
+class Movable(Protocol):
+    """What it takes to move an engine to another loop."""
 
     @property
     def lock(self) -> AbstractContextManager[object]: ...
     @property
-    def host(self) -> LoopDriver | None: ...
+    def driver(self) -> LoopDriver | None: ...
     def ensure_driven(self) -> LoopDriver | None: ...
     def find(self, task_id: int) -> object: ...
     def on_loop_end(self) -> None: ...
 
 
 @dataclass(slots=True)
-class _Guest:
+class _Loop:
     flag: Flag = field(default_factory=Flag)
     tasks: set[int] = field(default_factory=set)
-    """Ended ones too, until there are `weed_at`."""
-    weed_at: int = _LEAST_TO_WEED
+    """Ended ones too, until there are `prune_at`."""
+    prune_at: int = _LEAST_TO_PRUNE
 
 
-class Guests:
+class OtherLoops:
     """`add` and `tasks` need the engine's lock."""
 
-    def __init__(self, engine: Hosted) -> None:
+    def __init__(self, engine: Movable) -> None:
         self._engine = engine
-        self._by_thread: dict[int, _Guest] = {}
+        self._by_thread: dict[int, _Loop] = {}
 
     def add(self, task: int) -> None:
         """Note that the calling thread's loop, if it has one, has spawned a task."""
-        host, thread = self._engine.host, get_ident()
-        if not in_event_loop() or (host is not None and host.thread == thread):
+        driver, thread = self._engine.driver, get_ident()
+        if not in_event_loop() or (driver is not None and driver.thread == thread):
             return
-        if (guest := self._by_thread.get(thread)) is None:
-            guest = self._by_thread[thread] = _Guest()
-            start_detached(partial(self._stand_by, guest))
-        guest.tasks.add(task)
-        if len(guest.tasks) >= guest.weed_at:
-            guest.tasks = set(filter(self._engine.find, guest.tasks))
-            guest.weed_at = _LEAST_TO_WEED + 2 * len(guest.tasks)
+        if (loop := self._by_thread.get(thread)) is None:
+            loop = self._by_thread[thread] = _Loop()
+            start_detached(partial(self._wait_to_take_over, loop))
+        loop.tasks.add(task)
+        if len(loop.tasks) >= loop.prune_at:  # now and then, so that no task's end has to be watched
+            loop.tasks = set(filter(self._engine.find, loop.tasks))
+            loop.prune_at = _LEAST_TO_PRUNE + 2 * len(loop.tasks)
 
     def tasks(self) -> set[int]:
         # A loop that took the engine over may end before its coroutine has heard of that.
-        others = (guest for thread, guest in self._by_thread.items() if thread != get_ident())
-        return {task for guest in others for task in guest.tasks}
+        others = (loop for thread, loop in self._by_thread.items() if thread != get_ident())
+        return {task for loop in others for task in loop.tasks}
 
     def wake(self) -> None:
         """The engine has left its loop."""
-        for guest in list(self._by_thread.values()):
-            guest.flag.set()
+        for loop in list(self._by_thread.values()):
+            loop.flag.set()
 
-    async def _stand_by(self, guest: _Guest) -> None:
+    async def _wait_to_take_over(self, loop: _Loop) -> None:
         engine, thread = self._engine, get_ident()
         try:
             while True:
-                await guest.flag.wait()
+                await loop.flag.wait()
                 with engine.lock:
-                    host = engine.ensure_driven() if any(map(engine.find, guest.tasks)) else None
-                    if host is None or host.thread == thread:
+                    driver = engine.ensure_driven() if any(map(engine.find, loop.tasks)) else None
+                    if driver is None or driver.thread == thread:
                         del self._by_thread[thread]
                         return
-                    guest.flag = Flag()
+                    loop.flag = Flag()
         except GeneratorExit:
             raise  # the garbage collector's doing, in any thread
         except BaseException:  # this loop ends too
             with engine.lock:
                 del self._by_thread[thread]
-                if engine.host is None:  # and was to take over
+                if engine.driver is None:  # and was to take over
                     engine.on_loop_end()
             raise

@@ -68,7 +68,7 @@ class _Lookalike:
         return self._part.as_str
 
 
-def _shown(show: Callable[[object], str], value: object) -> str:
+def _shown(show: Callable[[Any], str], value: object) -> str:
     try:
         return show(value)
     except Exception as error:

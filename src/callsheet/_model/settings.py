@@ -71,7 +71,7 @@ class Settings:
     record_heartbeat: float = 10.0
     """Between writes that only note that the run is alive; a killed run's end is known this closely."""
     record_timeout: float = 60.0
-    """For a record that another process has locked, and for the last write when the runtime closes."""
+    """For a record that another process has locked, and for it and each other observer to close."""
     record_backlog_bytes: int = 256 * MIB
     """What may wait for a record's disk. Beyond it output is left out, and the gap marked."""
     progress_interval: float = 0.2

@@ -1,10 +1,15 @@
-"""A stream of every task's changes of state."""
+"""A stream of every task's changes of state.
+
+The observer and the iterator are two objects so that the runtime holds only the first. When the reader lets
+go of the iterator, its backlog is removed.
+"""
 
 from collections import deque
 from typing import NamedTuple, Self
 
 from callsheet._engine.loops import Flag
-from callsheet.actors.task import TaskActor
+from callsheet.actors.observer import Observer
+from callsheet.actors.view import TaskView
 from callsheet.statemachine.lifecycle import State
 
 
@@ -19,19 +24,21 @@ class Event(NamedTuple):
     """How many events just before this one were dropped, because the reader had fallen too far behind."""
 
 
-class Backlog:
+class Backlog(Observer):
     """One reader's unread events. The oldest make way, so the runtime never waits for a reader."""
 
     def __init__(self, limit: int) -> None:
         self.events: deque[tuple[int, int, str, State, float]] = deque(maxlen=limit)
+        """Each begins with its number, so that the reader can tell how many it missed."""
         self.flags: list[Flag] = []
         self.open = True
         self._count = 0
 
-    def observe(self, task: TaskActor) -> None:
-        self._count += 1
-        self.events.append((self._count, task.job.id, task.job.name, task.state, task.history[-1]))
-        self._wake()
+    def changed(self, task: TaskView) -> None:
+        if self.open and task.state is not task.previous_state:
+            self._count += 1
+            self.events.append((self._count, task.id, task.name, *task.history[-1]))
+            self._wake()
 
     def close(self) -> None:
         self.open = False
@@ -58,15 +65,16 @@ class Events:
             flag = Flag()
             backlog.flags.append(flag)
             try:
-                if not backlog.events:
+                if not backlog.events:  # again, since the engine may be in another thread
                     if not backlog.open:
                         raise StopAsyncIteration
                     await flag.wait()
             finally:
                 backlog.flags = [other for other in backlog.flags if other is not flag]
-        number, *fields = backlog.events.popleft()
-        missed, self._last = number - self._last - 1, number
-        return Event(*fields, missed)  # type: ignore[arg-type, call-arg]
+        number, task_id, name, state, time = backlog.events.popleft()
+        missed = number - self._last - 1
+        self._last = number
+        return Event(task_id, name, state, time, missed)
 
     async def aclose(self) -> None:
         self._backlog.close()

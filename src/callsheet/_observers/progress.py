@@ -1,4 +1,8 @@
-"""A progress bar: drawn by rich in a terminal, as HTML in a notebook, and as plain lines in a log."""
+"""A progress bar: drawn by rich in a terminal, as HTML in a notebook, and as plain lines in a log.
+
+The event loop only counts. A thread draws, a few times a second, so that the cost does not grow with the
+rate of tasks and a slow terminal holds nothing up.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,10 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from datetime import timedelta
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rich.console import Console
 from rich.live import Live
@@ -20,13 +24,11 @@ from rich.table import Table
 from rich.text import Text
 
 from callsheet._model.settings import Settings
+from callsheet._observers.announced import Announced
+from callsheet.actors.observer import Observer
+from callsheet.actors.view import TaskView
 from callsheet.backends.system.threads import in_thread
 from callsheet.statemachine.lifecycle import State
-
-if TYPE_CHECKING:
-    from callsheet._runtime.equipment import Announced
-    from callsheet._runtime.spawner import Spawner
-    from callsheet.actors.task import TaskActor
 
 logger = logging.getLogger("callsheet")
 
@@ -53,7 +55,8 @@ class Tally(NamedTuple):
             (f"{self.done:,}/{self.total:,} done", "green"),
             (f"{self.failed:,} failed", "red" if self.failed else ""),
         ]
-        parts += [(f"{self.canceled:,} canceled", "yellow")] * bool(self.canceled)
+        if self.canceled:
+            parts.append((f"{self.canceled:,} canceled", "yellow"))
         if self.ended == self.total:
             return [*parts, (f"took {timedelta(seconds=round(self.elapsed))}", "")]
         left = "-:--:--" if self.left is None else timedelta(seconds=round(self.left))
@@ -73,15 +76,19 @@ class Counts:
         self._first = self._last = 0.0
         self._samples: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
 
-    def observe(self, task: TaskActor) -> None:
-        state, self._last = task.state, task.history[-1]
+    def count(self, task: TaskView) -> None:
+        state, previous = task.state, task.previous_state
+        if state is previous:
+            return  # a retry
+        self._last = time.time()
         self._first = self._first or self._last
         self._entered[state] += 1
         if state is State.RUNNING:
             self._running += 1
-        elif len(task.history) > 4:  # it had been RUNNING
+        elif previous is State.RUNNING:
             self._running -= 1
-            self._ran += bool(task.slots)  # a reused task says nothing of how long the others take
+            if task.attempts:  # a reused task has none, and says nothing of how long the others take
+                self._ran += 1
 
     def tally(self, now: float, final: bool = False) -> Tally:
         done, failed, canceled = (
@@ -131,7 +138,7 @@ class _Terminal:
         room = min(_BAR_COLUMNS, self._live.console.width - len(words) - 1)
         row = Table.grid(padding=(0, 1))
         bar = ProgressBar(tally.total, tally.ended, room, complete_style="cyan", finished_style="cyan")
-        row.add_row(*[bar] * (room > 0), words)
+        row.add_row(*([bar, words] if room > 0 else [words]))
         self._live.update(row, refresh=True)
 
     def end(self, tally: Tally) -> None:
@@ -187,29 +194,33 @@ def _choose_display(settings: Settings) -> Display:
     return _Terminal(console) if console.is_interactive else _Lines(settings.progress_line_interval)
 
 
-class _Progress:
-    def __init__(self, counts: Counts, settings: Settings) -> None:
-        self._counts, self._settings = counts, settings
+class Progress(Observer):
+    def __init__(self, announced: weakref.WeakSet[Announced], settings: Settings) -> None:
+        self._counts = Counts(announced)
+        self._settings = settings
         self._display = _choose_display(settings)
         self._spawned, self._over = threading.Event(), threading.Event()
         self._spawns = 0
+        self._drawing_thread: int | None = None
         self._drawing = in_thread("progress", self._draw)
 
-    def on_spawn(self, task: TaskActor) -> None:
+    def spawned(self, task: TaskView) -> None:
         self._spawns += 1
         self._display.begin()
-        if not self._spawned.is_set():
+        if not self._spawned.is_set():  # looking is far cheaper than setting
             self._spawned.set()
 
-    def close(self) -> Future[None]:
+    def changed(self, task: TaskView) -> None:
+        self._counts.count(task)
+
+    def close(self) -> Future[None] | None:
         self._over.set()
         self._spawned.set()
-        return self._drawing
-
-    def close_now(self) -> None:
-        wait([self.close()], self._settings.exit_timeout)
+        # A runtime that nobody holds is stopped by the garbage collector, in whichever thread that runs.
+        return None if threading.get_ident() == self._drawing_thread else self._drawing
 
     def _draw(self) -> None:
+        self._drawing_thread = threading.get_ident()
         try:
             self._spawned.wait()
             while not self._over.wait(self._settings.progress_interval):
@@ -222,13 +233,3 @@ class _Progress:
                 self._display.end(tally)
         except (OSError, ValueError) as error:  # as when the terminal has gone; the tasks are not at fault
             logger.warning("Progress cannot be shown: %s", error)
-
-
-def show_progress(announced: weakref.WeakSet[Announced], spawner: Spawner) -> None:
-    counts, table = Counts(announced), spawner.engine.table
-    progress = _Progress(counts, spawner.engine.settings)
-    table.observers += (counts.observe,)
-    table.on_settled += (progress.close_now,)
-    spawner.on_spawn += (progress.on_spawn,)
-    # First, so that what others have to say comes below the bar.
-    spawner.on_closing = (progress.close, *spawner.on_closing)

@@ -5,6 +5,7 @@ import json
 import os
 import reprlib
 import shlex
+from collections.abc import Sequence
 from enum import Enum
 from functools import partial
 from itertools import islice
@@ -33,6 +34,8 @@ class Subject(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """What the record knows of one task. It is the task's `cache_entry`."""
+
     subject: Subject
     arguments: str
     key: str | None = None
@@ -42,6 +45,8 @@ class Entry(NamedTuple):
     format_1: format1.Fingerprint | None = None
     identity: str | None = None
     """For the tasks that come `after` one that was reused: a digest of how its value was made."""
+    classes: Sequence[object] = ()
+    """The script's classes that a stored value may refer to."""
 
 
 def qualified_name(fn: Any) -> str:

@@ -1,13 +1,20 @@
-"""Fingerprinting the tasks of one run that have keys, and saying what that cannot see."""
+"""Fingerprinting the tasks of one run that have keys, and saying what that cannot see.
+
+A fingerprint is taken in three steps, each as soon as its part is known: the code once for many calls, the
+arguments at `spawn`, and the inputs when the dependencies are DONE. If a step fails, the task simply runs.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from callsheet._engine.engine import Engine
 from callsheet._engine.memo import BriefMemo
 from callsheet._model.options import Options
+from callsheet._model.reference import TaskReference
 from callsheet._model.tasks import Command
+from callsheet._pickling.notices import Notices
 from callsheet._record.entries import Entry, Subject
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests, of_options
@@ -15,21 +22,28 @@ from callsheet._record.fingerprint.taking import Described, Fingerprinter
 from callsheet._record.folder import storable
 from callsheet._record.judging import identity_of, stored_form
 from callsheet._record.resuming import Reason
-from callsheet._runtime.handle import Handle
-from callsheet._runtime.spawner import Call, Spawner
-from callsheet.actors.task import Dependencies
+from callsheet._usercode.carrying import CarriedStateCache
+from callsheet.actors.dependencies import Dependencies
+from callsheet.actors.result_cache import Call
 
 logger = logging.getLogger("callsheet")
 
 
 class Keys:
-    def __init__(self, spawner: Spawner, has_format_1_values: bool) -> None:
-        self._fingerprinter = Fingerprinter(spawner.snapshots.cargoes)
-        self._notices = spawner.snapshots.notices
-        self._initializer = spawner.initializer
+    def __init__(
+        self,
+        engine: Engine,
+        carried: CarriedStateCache,
+        notices: Notices,
+        initializer: object,
+        has_format_1_values: bool,
+    ) -> None:
+        self._fingerprinter = Fingerprinter(carried)
+        self._notices = notices
+        self._initializer = initializer
         self._also_in_format_1 = has_format_1_values
-        self._inputs: BriefMemo[Described] = BriefMemo(spawner.engine)
-        self._inputs_in_format_1: BriefMemo[str] = BriefMemo(spawner.engine)
+        self._inputs: BriefMemo[Described] = BriefMemo(engine)
+        self._inputs_in_format_1: BriefMemo[str] = BriefMemo(engine)
         self._has_complained = False
 
     def with_code(self, subject: Subject, what: Any, options: Options) -> Subject:
@@ -55,7 +69,7 @@ class Keys:
         old = _in_format_1(what, version, options) if self._also_in_format_1 else None
         return subject._replace(fingerprint=taken, format_1=old)
 
-    def with_arguments(self, entry: Entry, call: Call, inputs: list[Handle[Any]]) -> Entry:
+    def with_arguments(self, entry: Entry, call: Call, inputs: Sequence[TaskReference]) -> Entry:
         subject, key, args, kwargs = call
         if subject.fingerprint is None:
             return entry
@@ -67,7 +81,7 @@ class Keys:
         old = subject.format_1 and _or_none(
             partial(format1.with_arguments, subject.format_1, args, kwargs, inputs)
         )
-        return Entry(*entry[:3], taken, None, None, old)
+        return Entry(subject, entry.arguments, entry.key, taken, format_1=old)
 
     def with_inputs(self, entry: Entry, waits: Dependencies) -> Entry:
         """Finish the fingerprint of a task whose dependencies are DONE, on the engine's loop."""
@@ -84,9 +98,8 @@ class Keys:
         for each in given:
             taken = taken if each.parts is None else taken.with_more(each.parts)
         # What is waited for with `after` passes its results in files, so it counts for how it made them.
-        before = [
-            each.entry for each in waits.upstream[waits.inputs :] if each.entry and each.entry.fingerprint
-        ]
+        entries = [each.cache_entry for each in waits.upstream[waits.inputs :]]
+        before = [each for each in entries if each is not None and each.fingerprint]
         made = sorted(
             each.identity or identity_of(each.key, stored_form(each.fingerprint)) for each in before
         )

@@ -26,7 +26,7 @@ from callsheet._record.judging import Judgement, judge, stored_form
 from callsheet._record.resuming import Reason
 from callsheet._record.store import NULL, Earlier, Row, Store, Stored
 from callsheet.actors.actor import Actor
-from callsheet.actors.task import TaskActor
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import TERMINAL, State
 
 logger = logging.getLogger("callsheet")
@@ -49,7 +49,9 @@ _TABLES = (
 )
 
 
-_snapshot = attrgetter("job", "entry", "history", "slots", "began", "finished", "usage", "verdict", "origin")
+_snapshot = attrgetter(
+    "job", "cache_entry", "timeline", "slots", "began", "finished", "usage", "verdict", "origin"
+)
 
 
 class Changed(NamedTuple):
@@ -130,7 +132,7 @@ class Recorder(Actor):
         self.thread = threading.Thread(target=self._serve, name="callsheet-recorder", daemon=True)
         self.thread.start()
 
-    def post(self, task: TaskActor) -> None:
+    def post(self, task: TaskDetails) -> None:
         """From the loop: show a task as it is now. News of one attempt replaces what is still unread, which
         costs far less than a message each."""
         job = task.job
@@ -210,12 +212,12 @@ class Recorder(Actor):
     def _answer(self, questions: list[Consult]) -> list[Answer]:
         try:
             found = self._store.earlier([question.key for question in questions])
-            return [self._withdraw(question, found.get(question.key)) for question in questions]
+            return [self._look_up(question, found.get(question.key)) for question in questions]
         except Exception as error:
             self._complain(f"{error} Tasks that it has values for run again.")
             return [Answer(question.task, Judgement(Reason.UNREADABLE)) for question in questions]
 
-    def _withdraw(self, question: Consult, earlier: Earlier | None) -> Answer:
+    def _look_up(self, question: Consult, earlier: Earlier | None) -> Answer:
         if earlier is None:
             return Answer(question.task, Judgement(Reason.NEW))
         judgement = judge(earlier, question.fingerprint, question.format_1, self._store.table)

@@ -1,4 +1,9 @@
-"""Running one function over many items, a bounded number at a time."""
+"""Running one function over many items, a bounded number at a time.
+
+Items are read from their source only as the window has room for them, so a source may be endless and memory
+does not grow with its length. The reader of the results does the spawning, which makes a slow reader hold the
+source back. Only an async source gets a coroutine of its own.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +16,17 @@ import anyio
 
 from callsheet._engine.engine import Engine
 from callsheet._engine.loops import Flag, start_detached
-from callsheet._runtime.handle import Handle, mark_seen, outcome, tell_task
-from callsheet.actors.messages import Cancel
-from callsheet.actors.task import Listener, TaskActor
+from callsheet._runtime.handle import Handle
+from callsheet._runtime.outcomes import mark_seen, outcome
+from callsheet._runtime.waiters import Listener
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import TERMINAL
 
 T = TypeVar("T")
-_ITEMS_PER_CHECKPOINT = 36
-_WIDENING = 8  # for each item that has finished
-_LEAST_CEILING = 512
-_ITEMS_PER_CORE_SECOND = 3000
+_ITEMS_PER_CHECKPOINT = 36  # spawned or yielded before the event loop gets a pass
+_WIDENING = 8  # more items may run for each that has finished
+_LEAST_CEILING = 512  # the window may always grow to this many running items
+_ITEMS_PER_CORE_SECOND = 3000  # the rate for which the core queues are kept full
 _END = object()
 
 
@@ -40,8 +46,9 @@ class _Window:
         self._most_bytes = settings.map_bytes
         self._pending_limit = settings.pending_tasks
         self._engine = engine
-        self.held: dict[TaskActor, Handle[Any]] = {}
-        self.line: deque[TaskActor] = deque()
+        self.held: dict[TaskDetails, Handle[Any]] = {}
+        """Spawned, and not yet yielded."""
+        self.line: deque[TaskDetails] = deque()
         """In the order in which they are to be yielded."""
         self._started = self._finished = self._item_bytes = 0
         self.exhausted = False
@@ -51,15 +58,19 @@ class _Window:
         self.thread = get_ident()
 
     def room(self) -> int:
-        by_size = max(self._least, self._most_bytes // (self._item_bytes or 1))
-        running = (
-            min(self._least + _WIDENING * self._finished, by_size, self._most_running) if self._started else 1
-        )
-        return min(running - (self._started - self._finished), self._most - len(self.held), self._vacancies())
+        """Return how many more items may be spawned now."""
+        if self._started:
+            by_progress = self._least + _WIDENING * self._finished
+            by_size = max(self._least, self._most_bytes // (self._item_bytes or 1))
+            may_run = min(by_progress, by_size, self._most_running)
+        else:
+            may_run = 1  # the first shows how large the items are
+        running = self._started - self._finished
+        return min(may_run - running, self._most - len(self.held), self._vacancies())
 
     @property
-    def well_stocked(self) -> bool:
-        """Whether the reader is the slower side."""
+    def reader_is_behind(self) -> bool:
+        """Whether results are waiting, so that more items would only add to them."""
         unread = len(self.held) - (self._started - self._finished)
         return unread > self._least + _ITEMS_PER_CHECKPOINT and self.ready
 
@@ -100,12 +111,13 @@ class _Window:
 
     def cancel(self) -> None:
         self.exhausted = True
-        for task in reversed(list(self.held)):
+        # Newest first, so that none moves up into a place that an older one has just left.
+        for task, handle in reversed(list(self.held.items())):
             if task.state not in TERMINAL:
-                tell_task(task, Cancel(task.job.id))
+                handle._ask_to_cancel()
             mark_seen(task)
 
-    def _on_end(self, task: TaskActor) -> None:
+    def _on_end(self, task: TaskDetails) -> None:
         self._finished += 1
         if not self._ordered:
             self.line.append(task)
@@ -119,7 +131,7 @@ class _Window:
                 async for item in items:
                     while self.room() <= 0:
                         self.feeder = flag = Flag()
-                        if self.room() <= 0:
+                        if self.room() <= 0:  # again, since an item may have ended in another thread
                             await self.wait(flag)
                     self.add(item)
                     if not self._started % _ITEMS_PER_CHECKPOINT:
@@ -184,7 +196,7 @@ class Mapping(Generic[T]):
         window.source_error = None
 
     def __del__(self) -> None:
-        if hasattr(self, "_until_checkpoint"):
+        if hasattr(self, "_until_checkpoint"):  # unless `__init__` raised
             self._abandon()
 
     def _abandon(self) -> None:
@@ -216,7 +228,7 @@ class Mapping(Generic[T]):
     def _top_up(self) -> bool:
         """Spawn a bounded number of items, and return whether there is room for more."""
         window = self._window
-        if self._items is None or window.exhausted or window.well_stocked:
+        if self._items is None or window.exhausted or window.reader_is_behind:
             return False
         try:
             budget = 2 * _ITEMS_PER_CHECKPOINT

@@ -1,22 +1,23 @@
-"""The entry point."""
+"""The entry point: `Runtime` checks its arguments, and owns an engine and a spawner for it.
+
+Nothing starts until the first `spawn` or `async with`. A bare runtime, one without `async with`, may outlive
+the event loop that it was first used on. Its engine ends with that loop, and the next `spawn` starts another.
+"""
 
 from __future__ import annotations
 
-import atexit
-import gc
 import os
 import signal
 import threading
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Sequence
-from concurrent.futures import Future
 from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import anyio
 
 from callsheet._engine.choice import choose_actor, choose_backend
-from callsheet._engine.engine import Cast, Engine
-from callsheet._engine.loops import Flag
+from callsheet._engine.engine import Actors, Engine
+from callsheet._engine.loops import finished
 from callsheet._engine.signals import SignalForwarder
 from callsheet._model import checks
 from callsheet._model.options import PathLike, Ranks, check_gpus, check_label
@@ -24,25 +25,24 @@ from callsheet._model.resources import Host, limit_host
 from callsheet._model.settings import Settings
 from callsheet._model.tasks import Description, RunOptions, Task, function_name
 from callsheet._observers.events import Backlog, Events
-from callsheet._runtime.equipment import Equipment, Outfit
-from callsheet._runtime.handle import Handle, log_unless_seen
+from callsheet._runtime.engines import start_engine
+from callsheet._runtime.handle import Handle
 from callsheet._runtime.map import Mapping
+from callsheet._runtime.observing import Observing
 from callsheet._runtime.snapshots.copies import private_copy
 from callsheet._runtime.snapshots.pooled import PoolSnapshots
 from callsheet._runtime.snapshots.tasks import Snapshots
 from callsheet._runtime.spawner import Spawner
+from callsheet._runtime.waiters import Listener, Waiters
 from callsheet._runtime.waiting import Settlement, as_completed, checked_handles, settle
 from callsheet.actors import Collector, Monitor, Reaper, Submitter
+from callsheet.actors.observer import Observer
 from callsheet.actors.table import TaskTable
-from callsheet.actors.task import Listener
 from callsheet.backends.base import Backend
 from callsheet.backends.local import LocalBackend
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-_starting = threading.RLock()
 
 
 class MapOptions(RunOptions, total=False):
@@ -58,8 +58,10 @@ class Runtime:
     SIGTERM and SIGKILL. With `echo`, tasks' output is also written to `sys.stdout` and `sys.stderr`.
     `record` is a folder in which to keep every task's story and output, and from which tasks with a `key`
     resume. `progress` draws a progress bar. `initializer` is called once in each process that runs
-    functions, before its first.
+    functions, before its first. Each of `observers` is told what happens to every task.
     """
+
+    _logs_unseen_failures = True
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class Runtime:
         reaper: Reaper | type[Reaper] | None = None,
         collector: Collector | type[Collector] | None = None,
         initializer: Callable[[], object] | None = None,
+        observers: Iterable[Observer] = (),
     ) -> None:
         self._initializer = checks.initializer(initializer)
         if not isinstance(settings, Settings | None):
@@ -89,20 +92,21 @@ class Runtime:
         self._gpus = None if gpus is None else check_gpus("gpus", gpus)
         self._grace = checks.seconds("grace", grace, zero=True)
         self._forwarder = SignalForwarder(forward_signals)
-        self._outfit = Outfit(echo, record, progress, self._settings)
+        self._observing = Observing(observers, echo, record, progress, self._settings)
         self._backend = choose_backend(backend)
-        self._actors = (
+        self._actors = Actors(
             choose_actor("submitter", submitter, Submitter),
             choose_actor("monitor", monitor, Monitor),
             choose_actor("reaper", reaper, Reaper),
             choose_actor("collector", collector, Collector),
+            self._backend,
         )
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._engine: Engine | None = None
         self._spawner: Spawner | None = None
-        self._backlogs: weakref.WeakKeyDictionary[Events, Backlog] = weakref.WeakKeyDictionary()
         self._entered = self._closed = False
+        weakref.finalize(self, self._observing.release)  # which also runs when the interpreter exits
 
     async def __aenter__(self) -> Self:
         if self._entered:
@@ -110,11 +114,12 @@ class Runtime:
         self._entered = True
         engine = self._start_engine()
         try:
-            if opening := self._outfit.open_record():
-                await _finished(opening)
+            if opening := self._observing.open_record():
+                await finished(opening)
             with anyio.move_on_after(self._settings.start_timeout):
-                await _finished(engine.starting)
-            self._ready(wait=0).engine.pinned = True
+                await finished(engine.starting)
+            self._ready(wait=0)  # which raises if the backend failed, or has not started by now
+            engine.pinned = True
             engine.ensure_driven()
             self._forwarder.install(self._forward)
         except BaseException:
@@ -129,21 +134,21 @@ class Runtime:
         """Wait for the tasks, or cancel them, and release everything. An interruption cancels them too,
         and a second one kills them without grace."""
         self._closed = True
-        if (engine := self._engine) is None or self._pid != os.getpid():
-            self._close_readers()
-            return
+        engine = self._engine if self._pid == os.getpid() else None
         try:
-            if not cancel and engine.hosts:
+            if engine is not None and engine.hosts and not cancel:
                 await engine.until(engine.idle)
         finally:
             try:
                 with anyio.CancelScope(shield=True):
-                    await self._shut_down(engine)
-            finally:
-                self._forwarder.remove()
-                engine.stop(wait=True)
-                self._outfit.close()
-                self._close_readers()
+                    if engine is not None:
+                        await self._shut_down(engine)
+                    await self._observing.aclose()
+            finally:  # these block, but have nothing left to do unless the above was interrupted
+                if engine is not None:
+                    self._forwarder.remove()
+                    engine.stop(wait=True)
+                self._observing.close()
 
     def spawn(self, task: Description[T]) -> Handle[T]:
         """Snapshot a `Task` or `Command`, queue it, and return its handle."""
@@ -211,14 +216,14 @@ class Runtime:
         given, after = template.name, checked_handles("after", template.after)
         name = given or function_name(fn)
         prepared = self._ready().prepare(fn, template._options, name, keyer is not None)
-        announced = self._outfit.announce(items)
+        announced = self._observing.announce(items)
 
-        def spawn(item: object, group: Listener) -> Handle[Any]:
+        def spawn(item: object, on_end: Listener) -> Handle[Any]:
             key = None if keyer is None else check_label("key", keyer(item))
             label = (given or key or name) if namer is None else checks.text("name", namer(item))
             if announced is not None:
                 announced.items -= 1
-            return self._ready().call(prepared, label, (item,), None, after, group, key)
+            return self._ready().call(prepared, label, (item,), None, after, on_end, key)
 
         ordered, handles = checks.flag("ordered", ordered), checks.flag("handles", handles)
         return Mapping(spawn, items, ordered, handles, self._ready().engine)
@@ -235,13 +240,8 @@ class Runtime:
         """Return an async iterator of every change of state from now on."""
         backlog = Backlog(self._settings.event_backlog)
         events = Events(backlog)
-        if self._closed and (self._engine is None or self._engine.stopped):
-            backlog.close()
-            return events
-        with self._lock:
-            self._backlogs[events] = backlog
-            if self._engine is not None:
-                _observe(self._engine.table, events, backlog)
+        self._observing.add(backlog)
+        weakref.finalize(events, self._observing.remove, backlog).atexit = False
         return events
 
     async def room(self) -> None:
@@ -259,8 +259,8 @@ class Runtime:
     def __getitem__(self, task_id: int | str) -> Handle[Any]:
         """Return the handle of a task that has not ended. The id may be text, as it is in a URL."""
         number = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else task_id
-        task = self._engine and self._engine.find(number)
-        if not task or (handle := task.handle) is None:
+        task = None if self._engine is None else self._engine.find(number)
+        if task is None or (handle := task.owner) is None:
             raise KeyError(
                 f"There is no unfinished task {task_id!r}. To look at one that has ended, keep its handle."
             )
@@ -269,6 +269,7 @@ class Runtime:
     __iter__ = None  # or Python would take `__getitem__` for a sequence's
 
     def _ready(self, wait: float | None = None) -> Spawner:
+        """Return the spawner of an open engine, waiting up to `wait` seconds for a backend to start."""
         spawner = self._spawner
         if spawner is not None and not spawner.engine.stopped and not self._closed:
             return spawner
@@ -276,10 +277,8 @@ class Runtime:
             engine = self._start_engine()
             if self._spawner is None or self._spawner.engine is not engine:
                 try:
-                    engine.open(
-                        self._hosts_of(engine, self._settings.start_timeout if wait is None else wait)
-                    )
-                    self._spawner = self._equip(engine)
+                    hosts = self._hosts_of(engine, self._settings.start_timeout if wait is None else wait)
+                    self._spawner = self._open(engine, hosts)
                 except BaseException:
                     engine.stop()
                     raise
@@ -301,17 +300,10 @@ class Runtime:
                 if not old.stopped:
                     return old
                 old.ended.result(self._settings.close_timeout)  # the backend is about to be used again
-            table = TaskTable(copy=private_copy)
-            table.on_failed = log_unless_seen
-            cast = Cast(table, *self._actors, self._backend)
-            with _starting:
-                _refuse_shared(cast, self._settings.close_timeout)
-                engine = self._engine = Engine(cast, self._settings, self._grace)
-                _engines.add(engine)
+            engine = self._engine = start_engine(self._actors, self._settings, self._grace)
             engine.pinned = old is not None and old.pinned
+            # The tasks of `Runtime().spawn(task)` go on, though nothing refers to the runtime any more.
             weakref.finalize(self, engine.release).atexit = False
-            for events, backlog in self._backlogs.items():
-                _observe(table, events, backlog)
             return engine
 
     def _hosts_of(self, engine: Engine, wait: float) -> list[Host]:
@@ -331,18 +323,12 @@ class Runtime:
             raise ValueError(f"{name}.start() returned two hosts with one name. Give each its own.")
         return [limit_host(host, self._cores, self._gpus) for host in hosts]
 
-    def _add_equipment(self, equipment: Equipment) -> None:
-        """Have a callback fit out the current spawner, if there is one, and each later one."""
-        with self._lock:
-            self._outfit.pieces.append(equipment)
-            if self._spawner is not None and not self._spawner.engine.stopped:
-                equipment(self._spawner)
-
-    def _equip(self, engine: Engine) -> Spawner:
-        spawner = Spawner(engine, self._backend, self._make_snapshots(), self._actors[3])
-        spawner.collector._taps, spawner.initializer = (), self._initializer
-        for equipment in self._outfit.pieces:
-            equipment(spawner)
+    def _open(self, engine: Engine, hosts: list[Host]) -> Spawner:
+        snapshots = self._make_snapshots()
+        observers, cache, on_stop = self._observing.start(engine, hosts, snapshots, self._initializer)
+        waiters = Waiters(engine, self._logs_unseen_failures)
+        spawner = Spawner(engine, snapshots, waiters, cache)
+        engine.open(hosts, TaskTable(waiters, cache, spawner.add_inputs, private_copy), observers, on_stop)
         return spawner
 
     def _make_snapshots(self) -> Snapshots:
@@ -355,69 +341,14 @@ class Runtime:
             engine.cancel_all_soon()
             with anyio.move_on_after(engine.patience):
                 await engine.until(engine.idle)
-        if self._spawner is not None and engine.idle():
-            for finish in self._spawner.on_closing:
-                with anyio.move_on_after(self._settings.record_timeout):
-                    await _finished(finish())
+        if engine.idle():  # else the observers have yet to see the stop end the last tasks
+            await self._observing.aclose_for_engine()
         engine.stop_soon()
         with anyio.move_on_after(self._settings.close_timeout):
-            await _finished(engine.ended)
+            await finished(engine.ended)
 
     def _forward(self, number: int) -> None:
         """SIGTERM means that the job is being ended, so it also stops anything new from starting."""
         if (engine := self._engine) is not None:
             self._closed |= number == signal.SIGTERM
             engine.forward(number)
-
-    def _close_readers(self) -> None:
-        for backlog in self._backlogs.values():
-            backlog.close()
-
-
-def _refuse_shared(cast: Cast, patience: float) -> None:
-    """An actor holds one runtime's tables, so in two at once it would mix their tasks up."""
-    for engine in list(_engines):
-        for ours, theirs in zip(cast, engine.cast, strict=True):
-            if ours is not theirs or engine.ended.done():
-                continue
-            if not engine.stopped:
-                gc.collect()  # which stops a bare runtime that only a cycle still holds
-            if not engine.stopped:
-                name = type(ours).__name__
-                raise RuntimeError(
-                    f"This {name} is in use by another runtime that is still open. Close that first, or give "
-                    f"each runtime its own: pass the class {name}, or a new instance."
-                )
-            engine.ended.result(patience)
-
-
-def _observe(table: TaskTable, events: Events, backlog: Backlog) -> None:
-    def unsubscribe() -> None:
-        table.observers = tuple(observer for observer in table.observers if observer != backlog.observe)
-
-    table.observers += (backlog.observe,)
-    weakref.finalize(events, unsubscribe)
-
-
-async def _finished(future: Future[Any]) -> None:
-    flag = Flag()
-    future.add_done_callback(flag.set)
-    await flag.wait()
-
-
-@atexit.register
-def _stop_engines() -> None:
-    for engine in list(_engines):
-        engine.stop(wait=True)
-
-
-def _disown_engines() -> None:
-    """A fork shares the link to the agent and the loop's epoll set, and must leave both alone."""
-    global _starting
-    _starting = threading.RLock()  # another thread may have held it
-    for engine in _engines:
-        engine.stopped, engine.host = True, None
-    _engines.clear()
-
-
-os.register_at_fork(after_in_child=_disown_engines)

@@ -1,12 +1,16 @@
-"""Turning descriptions into task actors on one engine."""
+"""Turning a `Task` or a `Command` into a task actor on one engine.
+
+All of this happens in the caller's thread, before `spawn` returns. So the task is a snapshot of that moment,
+and a request that can never be met is refused there and then, with an exception that points at the caller.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from threading import get_ident
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from callsheet._engine.engine import Engine
+from callsheet._engine.memo import BriefMemo
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.features import FEATURES, needed_features
 from callsheet._model.options import NO_OPTIONS, Options
@@ -16,12 +20,13 @@ from callsheet._model.tasks import Command, Description, command_name, function_
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.snapshots.pickling import CannotTravel
 from callsheet._runtime.snapshots.surroundings import SurroundingsReader, program_of
-from callsheet._runtime.snapshots.tasks import Arguments, FunctionSnapshot, Snapshots
+from callsheet._runtime.snapshots.tasks import Arguments, FunctionSnapshot, Inputs, Snapshots
+from callsheet._runtime.waiters import Listener, Waiters
 from callsheet._runtime.waiting import checked_handles
-from callsheet.actors import Collector
+from callsheet.actors.dependencies import Dependencies
+from callsheet.actors.result_cache import Call, ResultCache
 from callsheet.actors.submitter.placement import obstacle
-from callsheet.actors.task import Dependencies, Listener, TaskActor
-from callsheet.backends.base import Backend
+from callsheet.actors.task import TaskActor
 from callsheet.statemachine.lifecycle import TERMINAL
 
 _ids = itertools.count(1)
@@ -29,49 +34,38 @@ _DEMANDS_KEPT = 4096
 _NO_LOOP = "spawn() needs a running event loop. Call it from async code, such as asyncio.run(main())."
 
 
-class Intake(Protocol):
-    """A record's part in spawning: it looks at what a task is made of, while that is still at hand."""
+class Prepared(NamedTuple):
+    """A function that is ready for any number of calls."""
 
-    def subject(self, what: object, options: Options, keyed: bool) -> Any:
-        """Describe a function or a `Command`, for any number of tasks."""
-
-    def enter(self, task: TaskActor, call: "Call", inputs: list[Handle[Any]]) -> None: ...
-
-
-class Call(NamedTuple):
+    plan: Plan
+    snapshot: FunctionSnapshot | Verdict
+    """A verdict if it cannot be pickled. That fails its tasks, and is not raised by `spawn`."""
     subject: Any
-    key: str | None
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] | None = None
-
-
-Prepared = tuple[Plan, FunctionSnapshot | Verdict, Any]
+    """The result cache's description of it, if there is a cache."""
 
 
 class Spawner:
-    def __init__(self, engine: Engine, backend: Backend, snapshots: Snapshots, collector: Collector) -> None:
+    def __init__(
+        self, engine: Engine, snapshots: Snapshots, waiters: Waiters, cache: ResultCache | None
+    ) -> None:
         self.engine = engine
-        self.collector = collector
-        self._backend = backend
         self.snapshots = snapshots
+        self._waiters = waiters
+        self._cache = cache
         self._surroundings = SurroundingsReader()
+        self._inputs: BriefMemo[Inputs] = BriefMemo(engine)
         self._possible: set[Demand] = set()
         self._last_plan: Plan | None = None
         self._last_widened: tuple[Plan, Plan] | None = None
-        self.on_spawn: tuple[Callable[[TaskActor], None], ...] = ()
-        """Called in the spawning thread and context, before the task is admitted."""
-        self.on_closing: tuple[Callable[[], Future[None]], ...] = ()
-        """Called when the last task has ended; closing waits for what they return."""
-        self.intake: Intake | None = None
-        self.initializer: object = None
 
     def spawn(self, description: Description[Any]) -> Handle[Any]:
         options, after = description._options, description._after
         if isinstance(description, Command):
             name = options.name or options.key or command_name(description)
             plan = self._plan(name, options, None, program_of(description, self.engine.settings))
-            subject = self.intake.subject(description, options, bool(options.key)) if self.intake else None
-            call = subject and Call(subject, options.key)
+            call = None
+            if self._cache is not None:
+                call = Call(self._cache.describe(description, options, bool(options.key)), options.key)
             return self._admit(Job(next(_ids), name, plan), after, call)
         fn, args, kwargs = description._parts
         name = options.name or options.key or function_name(fn)
@@ -84,9 +78,10 @@ class Spawner:
             snapshot = self.snapshots.function(fn)
         except CannotTravel as error:
             snapshot = error.verdict
-        subject = self.intake and self.intake.subject(fn, options, keyed or bool(options.key))
+        cache = self._cache
+        subject = None if cache is None else cache.describe(fn, options, keyed or bool(options.key))
         function = b"" if isinstance(snapshot, Verdict) else snapshot.parcel
-        return self._plan(name, options, function, None), snapshot, subject
+        return make(Prepared, (self._plan(name, options, function, None), snapshot, subject))
 
     def call(
         self,
@@ -95,17 +90,17 @@ class Spawner:
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None,
         after: Iterable[object],
-        group: Listener | None = None,
+        on_end: Listener | None = None,
         key: str | None = None,
     ) -> Handle[Any]:
         plan, function, subject = prepared
-        call = subject and Call(subject, key, args, kwargs)
+        call = None if subject is None else Call(subject, key, args, kwargs)
         if isinstance(function, Verdict):
-            return self._admit(Job(next(_ids), name, plan), (), call, group, verdict=function)
+            return self._admit(Job(next(_ids), name, plan), (), call, on_end, verdict=function)
         try:
             arguments = self.snapshots.arguments(function, args, kwargs)
         except CannotTravel as error:
-            return self._admit(Job(next(_ids), name, plan), (), call, group, verdict=error.verdict)
+            return self._admit(Job(next(_ids), name, plan), (), call, on_end, verdict=error.verdict)
         classes: Sequence[object] = function.classes
         inputs, dragon_type = None, function.pickled.findings.dragon_type
         if isinstance(arguments, Arguments):
@@ -117,7 +112,15 @@ class Spawner:
             raise ValueError(f'Task "{name}" is given a Dragon {dragon_type}. Add dragon=True.')
         payload = arguments if inputs is None else arguments.payload  # type: ignore[union-attr]
         job = make(Job, (next(_ids), name, plan, payload, 1, b""))
-        return self._admit(job, after, call, group, inputs, classes or None)
+        return self._admit(job, after, call, on_end, inputs, classes or ())
+
+    def add_inputs(self, job: Job, values: list[object]) -> Job | Verdict:
+        """Pickle its dependencies' values into a job, on the loop. Tasks that take the same ones share it."""
+        try:
+            inputs = self._inputs.get(values, lambda: self.snapshots.inputs(values))
+            return self.snapshots.with_inputs(job, inputs)
+        except CannotTravel as error:
+            return error.verdict
 
     def _with_parcel(self, plan: Plan, parcel: PackedFunction) -> Plan:
         """Like tasks must keep sharing one plan, by which they are known and sent ahead together."""
@@ -132,10 +135,11 @@ class Spawner:
         return widened
 
     def _plan(self, name: str, options: Options, function: Any, program: Program | None) -> Plan:
-        host = self.engine.host
-        if host is None or not self.engine.pinned:
-            host = self.engine.ensure_driven()
-        surroundings = self._surroundings.surroundings(options, host.library if host else "asyncio")
+        """Return a plan that has been checked. A run of like tasks shares one, and so is checked once."""
+        driver = self.engine.driver
+        if driver is None or not self.engine.pinned:
+            driver = self.engine.ensure_driven()
+        surroundings = self._surroundings.surroundings(options, driver.library if driver else "asyncio")
         last = self._last_plan
         if (
             last
@@ -144,9 +148,10 @@ class Spawner:
             and last.surroundings is surroundings
         ):
             return last
-        plan = Plan(options, demand_of(options), surroundings, function, program, self.intake is not None)
+        plan = Plan(options, demand_of(options), surroundings, function, program, self._cache is not None)
         if reason := self._obstacle(plan):
             raise ValueError(f'Task "{name}" {reason}')
+        # A large function is not remembered, since it would stay in memory after its tasks.
         if (
             function is not None
             and options is NO_OPTIONS
@@ -156,11 +161,12 @@ class Spawner:
         return plan
 
     def _obstacle(self, plan: Plan) -> str | None:
-        features = self.engine.features
+        """Say why a task of this plan could never run here."""
+        features, backend = self.engine.features, self.engine.actors.backend
         for feature in needed_features(plan):
             if feature not in features:
                 can = "; ".join(FEATURES[each] for each in FEATURES if each in features)
-                name = type(self._backend).__name__
+                name = type(backend).__name__
                 return f"needs a backend that can {FEATURES[feature]}. {name} can: {can}."
         if plan.demand not in self._possible:
             if reason := obstacle(plan.demand, self.engine.hosts):
@@ -168,16 +174,16 @@ class Spawner:
             if len(self._possible) >= _DEMANDS_KEPT:
                 self._possible.clear()
             self._possible.add(plan.demand)
-        return self._backend._obstacle(plan)
+        return backend._obstacle(plan)
 
     def _admit(
         self,
         job: Job,
         after: Iterable[object],
         call: Call | None,
-        group: Listener | None = None,
+        on_end: Listener | None = None,
         inputs: list[Handle[Any]] | None = None,
-        classes: object = None,
+        classes: Sequence[object] = (),
         verdict: Verdict | None = None,
     ) -> Handle[Any]:
         engine = self.engine
@@ -187,28 +193,38 @@ class Spawner:
                 f"There are {len(table.live):,} unfinished tasks, which is the limit. "
                 "Use `await rt.room()` before spawn(), or rt.map(), or raise Settings.pending_tasks."
             )
-        task = table.task_class(table, job, engine.now())
-        task.group, task.verdict = group, verdict
+        if engine.driver is None:
+            self._require_loop()  # before the cache and the observers hear of a task that never comes
+        task = TaskActor(table, job, engine.now())
+        task.verdict = verdict
         if after or inputs:
             task.dependencies = self._dependencies(inputs or [], after)
-        handle: Handle[Any] = Handle(task, classes)
-        if call is not None and self.intake is not None:
-            self.intake.enter(task, call, inputs or [])
-        for hook in self.on_spawn:
-            hook(task)
-        host = engine.host
-        if host is not None and host.thread == get_ident():
+        handle: Handle[Any] = Handle(task, self._waiters, classes, on_end)
+        task.owner = handle  # which keeps the handle alive, so that `rt[id]` can find it
+        if call is not None and self._cache is not None:
+            task.cache_entry, consult = self._cache.enter(task, call, inputs or [], classes)
+            if consult:
+                task.dependencies = task.dependencies or Dependencies([])
+                task.dependencies.consult_cache = True
+        observers = engine.observers
+        if observers.on_spawned:
+            observers.call(observers.on_spawned, task)
+        driver = engine.driver
+        if driver is not None and driver.thread == get_ident():
             engine.admit(task)
             return handle
         with engine.lock:  # so that the engine does not leave its loop in between
-            if engine.ensure_driven() is None:
-                raise RuntimeError("This runtime is closed." if engine.stopped else _NO_LOOP)
+            self._require_loop()
             engine.admit_later(task)
         return handle
 
+    def _require_loop(self) -> None:
+        if self.engine.ensure_driven() is None:
+            raise RuntimeError("This runtime is closed." if self.engine.stopped else _NO_LOOP)
+
     def _dependencies(self, inputs: list[Handle[Any]], after: Iterable[object]) -> Dependencies:
-        upstream = [handle._task for handle in (*inputs, *checked_handles("after", after))]
-        for task in upstream:
-            if task.table is not self.engine.table and task.state not in TERMINAL:
-                raise ValueError(f'"{task.job.name}" is running in another runtime. Await it first.')
-        return Dependencies(upstream, len(inputs))
+        upstream = [*inputs, *checked_handles("after", after)]
+        for handle in upstream:
+            if handle._waiters is not self._waiters and handle.state not in TERMINAL:
+                raise ValueError(f'"{handle.name}" is running in another runtime. Await it first.')
+        return Dependencies([handle._task for handle in upstream], len(inputs))

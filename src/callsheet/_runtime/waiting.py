@@ -1,4 +1,4 @@
-"""Waiting for many tasks at once."""
+"""Waiting for many tasks at once: `as_completed` and `settle`. Neither starts a coroutine for each task."""
 
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 
 from callsheet._engine.loops import Flag
 from callsheet._model.diagnosis.wording import cause_key, story
-from callsheet._runtime.handle import Handle, listen, mark_seen, unlisten
-from callsheet.actors.task import TaskActor
+from callsheet._runtime.handle import Handle
+from callsheet._runtime.outcomes import mark_seen
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import TERMINAL, State
 
 T = TypeVar("T")
@@ -29,26 +30,28 @@ def checked_handles(what: str, handles: Iterable[Any]) -> list[Handle[Any]]:
 
 async def as_completed(handles: list[Handle[T]]) -> AsyncIterator[Handle[T]]:
     waiting = {handle._task: handle for handle in handles}
-    ended = deque(sorted((t for t in waiting if t.state in TERMINAL), key=lambda task: task.history[-1]))
+    already_ended = {task: task.timeline[-1] for task in waiting if task.state in TERMINAL}
+    ended = deque(sorted(already_ended, key=already_ended.__getitem__))
     flag = Flag()
 
-    def note(task: TaskActor) -> None:
+    def note(task: TaskDetails) -> None:
         ended.append(task)
         flag.set()
 
     try:
-        already = set(ended)
-        ended.extend([task for task in waiting if task not in already and not listen(task, note)])
+        for task, handle in waiting.items():
+            if task not in already_ended and not handle._waiters.for_end.add(task, note):
+                ended.append(task)  # perhaps twice, which does no harm below
         while waiting:
             if not ended:
                 flag = Flag()
                 if not ended:  # another thread may have used the old flag meanwhile
                     await flag.wait()
-            elif handle := waiting.pop(ended.popleft(), None):
-                yield handle
+            elif (task := ended.popleft()) in waiting:
+                yield waiting.pop(task)
     finally:
-        for task in waiting:
-            unlisten(task, note)
+        for task, handle in waiting.items():
+            handle._waiters.for_end.remove(task, note)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -64,7 +67,8 @@ class Settlement(Generic[T]):
         for handle in self.failed:
             groups.setdefault(cause_key(handle.failures[0]), []).append(handle)
         parts = [f"{len(self.done)} done, {len(self.failed)} failed, {len(self.canceled)} canceled"]
-        parts += map(_describe, sorted(groups.values(), key=len, reverse=True)[:_CAUSES_SHOWN])
+        commonest_first = sorted(groups.values(), key=len, reverse=True)
+        parts += map(_describe, commonest_first[:_CAUSES_SHOWN])
         if len(groups) > _CAUSES_SHOWN:
             parts.append(f"... and {len(groups) - _CAUSES_SHOWN} other causes")
         return "\n\n".join(parts)

@@ -1,6 +1,9 @@
-"""Spans and metrics for a runtime's tasks, through `opentelemetry-api`."""
+"""Spans and metrics for a runtime's tasks, through `opentelemetry-api`.
 
-import logging
+A task's span is opened in the context that spawned it, which makes it a child of the caller's span. The spans
+of its attempts are added when the task ends, with their real times, so that nothing else is kept meanwhile.
+"""
+
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from callsheet._model.attempt import Attempt
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._runtime.runtime import Runtime
-from callsheet._runtime.spawner import Spawner
-from callsheet.actors.task import TaskActor
+from callsheet.actors.observer import Observer
+from callsheet.actors.view import TaskView
 from callsheet.statemachine.lifecycle import TERMINAL, State
 
 try:
@@ -25,7 +28,6 @@ if TYPE_CHECKING:
 
 __all__ = ["instrument"]
 
-logger = logging.getLogger("callsheet")
 
 # The default buckets are for milliseconds. These reach from a warm no-op to a day's job.
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 14400, 86400)
@@ -44,11 +46,11 @@ def instrument(
         raise TypeError(f"instrument() takes a Runtime or an Executor, not {runtime!r}.")
     if target in _instrumented:
         raise ValueError("This runtime is instrumented already. Call instrument() once for each.")
-    target._add_equipment(_Telemetry(tracer_provider, meter_provider).equip)
+    target._observing.add(OpenTelemetry(tracer_provider, meter_provider))
     _instrumented.add(target)
 
 
-class _Telemetry:
+class OpenTelemetry(Observer):
     def __init__(self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None) -> None:
         self._tracer = trace.get_tracer("callsheet", tracer_provider=tracers)
         meter = metrics.get_meter("callsheet", meter_provider=meters)
@@ -69,68 +71,51 @@ class _Telemetry:
             explicit_bucket_boundaries_advisory=_SECONDS,
         )
         self._spans: dict[int, trace.Span] = {}
-        self._complained = False
 
-    def equip(self, spawner: Spawner) -> None:
-        spawner.engine.table.observers += (self._observe,)
-        spawner.on_spawn += (self._open_span,)
+    def spawned(self, task: TaskView) -> None:
+        self._spans[task.id] = self._tracer.start_span(
+            task.name, attributes=_identity(task), start_time=_nanoseconds(_spawned_at(task))
+        )
 
-    # A fault in an exporter or a sampler is no reason to fail a task, so both hooks only report it.
-
-    def _open_span(self, task: TaskActor) -> None:
-        try:
-            self._spans[task.job.id] = self._tracer.start_span(
-                task.job.name, attributes=_identity(task), start_time=_nanoseconds(task.history[1])
-            )
-        except Exception:
-            self._complain()
-
-    def _observe(self, task: TaskActor) -> None:
-        span = (self._spans.pop if task.state in TERMINAL else self._spans.get)(task.job.id, None)
-        if span is None:
-            return
-        try:
+    def changed(self, task: TaskView) -> None:
+        if task.id not in self._spans or task.state is task.previous_state:
+            return  # it was spawned before `instrument`, or this is only a retry
+        if task.state in TERMINAL:
+            span = self._spans.pop(task.id)
             self._count(task)
-            if task.state in TERMINAL:
-                self._close_span(task, span)
-        except Exception:
-            self._complain()
+            self._close_span(task, span)
+        else:
+            self._count(task)
 
-    def _complain(self) -> None:
-        if not self._complained:
-            self._complained = True
-            logger.exception("OpenTelemetry failed. Tasks go on, and further failures are not logged")
-
-    def _count(self, task: TaskActor) -> None:
-        history, state = task.history, {"callsheet.state": task.state.value}
-        if task.state is not State.NEW:
-            self._active.add(-1, {"callsheet.state": history[-4].value})
+    def _count(self, task: TaskView) -> None:
+        state = {"callsheet.state": task.state.value}
+        if task.previous_state is not None:
+            self._active.add(-1, {"callsheet.state": task.previous_state.value})
         if task.state is State.RUNNING:
-            self._queue_time.record(history[-1] - history[1])
+            self._queue_time.record(_changed_at(task) - _spawned_at(task))
         if task.state not in TERMINAL:
             self._active.add(1, state)
-        elif cause := _cause(task):
+        elif cause := task.failure:
             self._ended.add(1, {**state, "callsheet.failure.kind": cause.kind.value})
         else:
             self._ended.add(1, state)
 
-    def _close_span(self, task: TaskActor, span: trace.Span) -> None:
-        end = task.history[-1]
-        attempts = [*task.earlier, *([task.attempt] if task.slots else [])]
+    def _close_span(self, task: TaskView, span: trace.Span) -> None:
+        end, attempts = _changed_at(task), task.attempts
         for attempt in attempts:
             self._add_attempt(task, attempt, span)
         span.set_attributes({"callsheet.state": task.state.value, "callsheet.attempts": len(attempts)})
         if attempts:
             span.set_attributes(_place(attempts[-1]))
-        if cause := _cause(task):
+        if cause := task.failure:
             _mark_failed(span, (cause,), end)
         span.end(_nanoseconds(end))
 
-    def _add_attempt(self, task: TaskActor, attempt: Attempt, parent: trace.Span) -> None:
-        end = attempt.ended or task.history[-1]
-        start = max(attempt.started or end, task.history[1])
+    def _add_attempt(self, task: TaskView, attempt: Attempt, parent: trace.Span) -> None:
+        end = attempt.ended or _changed_at(task)
+        start = max(attempt.started or end, _spawned_at(task))
         span = self._tracer.start_span(
-            f"{task.job.name} attempt",
+            f"{task.name} attempt",
             trace.set_span_in_context(parent),
             attributes={**_identity(task), "callsheet.attempt": attempt.number, **_place(attempt)},
             start_time=_nanoseconds(start),
@@ -147,12 +132,18 @@ def _nanoseconds(seconds: float) -> int:
     return int(seconds * 1e9)
 
 
-def _cause(task: TaskActor) -> Failure | None:
-    return task.verdict.failures[0] if task.verdict and task.state is State.FAILED else None
+def _spawned_at(task: TaskView) -> float:
+    _, time = task.history[0]
+    return time
 
 
-def _identity(task: TaskActor) -> dict[str, Any]:
-    return {"callsheet.task.id": task.job.id, "callsheet.task.name": task.job.name}
+def _changed_at(task: TaskView) -> float:
+    _, time = task.history[-1]
+    return time
+
+
+def _identity(task: TaskView) -> dict[str, Any]:
+    return {"callsheet.task.id": task.id, "callsheet.task.name": task.name}
 
 
 def _place(attempt: Attempt) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""A backend for RHAPSODY's `Session` and radical.asyncflow's `WorkflowEngine`. It imports neither."""
+"""A backend for RHAPSODY's `Session` and radical.asyncflow's `WorkflowEngine`. It imports neither.
+
+Both clients describe a task in one mutable dictionary, which the backend fills in with the outcome before it
+reports a terminal state. `_translation` turns that dictionary into a `Task` or a `Command`.
+"""
 
 import asyncio
 import os
@@ -12,11 +16,12 @@ from typing import Any, Self, TypeAlias
 from callsheet._model import checks
 from callsheet._model.facts import StreamName
 from callsheet._model.failures import FailureKind, TaskFailed
-from callsheet._model.requests import Launch
-from callsheet._runtime.handle import Handle, error_of
+from callsheet._model.tasks import Command
+from callsheet._runtime.handle import Handle
+from callsheet._runtime.outcomes import error_of
 from callsheet._runtime.runtime import Runtime
-from callsheet._runtime.spawner import Spawner
-from callsheet.actors.task import TaskActor
+from callsheet.actors.observer import Observer
+from callsheet.actors.view import TaskView
 from callsheet.backends.base import Backend
 from callsheet.integrations._translation import describe
 from callsheet.statemachine.lifecycle import TERMINAL, State
@@ -35,8 +40,35 @@ _STATES = SimpleNamespace(
 class _Entry:
     record: _Record
     handle: Handle[Any]
+    is_command: bool
     files: dict[str, str] | None
+    """Where each stream goes, for a task with `capture_stdio`."""
     write_error: OSError | None = None
+
+
+class _Unfinished(Observer):
+    """The client's tasks that have not ended. It passes their changes on, and writes their output files."""
+
+    def __init__(self, on_change: Callable[[_Entry], None]) -> None:
+        self.entries: dict[int, _Entry] = {}
+        self._on_change = on_change
+
+    def changed(self, task: TaskView) -> None:
+        entry = self.entries.get(task.id)
+        if entry is not None and task.state is not task.previous_state:
+            if task.state in TERMINAL:
+                del self.entries[task.id]
+            self._on_change(entry)
+
+    def wrote(self, task: TaskView, rank: int, stream: StreamName, data: bytes) -> None:
+        entry = self.entries.get(task.id)
+        if data and entry and entry.files and not entry.write_error:
+            try:
+                with open(entry.files[stream], "ab") as file:  # not kept open: there can be thousands
+                    file.write(data)
+            except OSError as error:
+                error.add_note(f"The task's {stream} could not be written to {entry.files[stream]}.")
+                entry.write_error = error
 
 
 class CallsheetBackend:
@@ -55,13 +87,13 @@ class CallsheetBackend:
     ) -> None:
         self.name = checks.text("name", name)
         self.runtime = Runtime(backend, **options)
-        self.runtime._add_equipment(self._equip)
+        self._unfinished = _Unfinished(self._pass_on)
+        self.runtime._observing.add(self._unfinished)
         self.is_attached = False
         self.attached_to: list[str] = []
         self._work_dir = os.getcwd()
         self._mpi = checks.flag("mpi", mpi)
         self._callback_func: Callable[[Any, str], object] = lambda task, state: None
-        self._entries: dict[int, _Entry] = {}
         self._handles: dict[str, Handle[Any]] = {}
         self._starting: asyncio.Future[Runtime] | None = None
         self._state = "INITIALIZED"
@@ -121,17 +153,15 @@ class CallsheetBackend:
         await self.runtime.aclose(cancel=True)
         await asyncio.sleep(0)  # for the last reports
 
-    def _equip(self, spawner: Spawner) -> None:
-        spawner.engine.table.observers += (self._observe,)
-        spawner.collector._taps += (self._capture,)
-
     def _submit(self, record: _Record) -> None:
         description = describe(record, self.runtime._ready().engine.hosts, self._mpi)
         files = self._create_files(record["uid"]) if record.get("capture_stdio") else None
         handle = self._handles[record["uid"]] = self.runtime.spawn(description)
-        self._entries[handle.id] = _Entry(record, handle, files)
+        entry = _Entry(record, handle, isinstance(description, Command), files)
         if handle.state in TERMINAL:  # it could not be pickled
-            self._observe(handle._task)
+            self._pass_on(entry)
+        else:
+            self._unfinished.entries[handle.id] = entry
 
     def _create_files(self, uid: str) -> dict[str, str]:
         if os.sep in uid:
@@ -141,47 +171,33 @@ class CallsheetBackend:
             open(path, "wb").close()
         return {stream: os.path.abspath(path) for stream, path in files.items()}
 
-    def _capture(self, launch: Launch, rank: int, stream: StreamName, data: bytes) -> None:
-        entry = self._entries.get(launch.job.id)
-        if data and entry and entry.files and not entry.write_error:
-            try:
-                with open(entry.files[stream], "ab") as file:  # not kept open: there can be thousands
-                    file.write(data)
-            except OSError as error:
-                error.add_note(f"The task's {stream} could not be written to {entry.files[stream]}.")
-                entry.write_error = error
-
-    def _observe(self, task: TaskActor) -> None:
-        entry = self._entries.get(task.job.id)
-        if entry is None:
+    def _pass_on(self, entry: _Entry) -> None:
+        if entry.handle.state not in TERMINAL:
+            self._report(entry.record, entry.handle.state)
             return
-        if task.state not in TERMINAL:
-            self._report(entry.record, task.state)
-            return
-        del self._entries[task.job.id]
-        if self._handles.get(entry.record["uid"]) is entry.handle:
+        if self._handles.get(entry.record["uid"]) is entry.handle:  # unless the uid has been used again
             del self._handles[entry.record["uid"]]
-        self._loop.call_soon(self._conclude, entry, task.job.plan.program is not None)
+        self._loop.call_soon(self._conclude, entry)
 
     def _report(self, record: _Record, state: State) -> None:
         # Later, so that the client's code never runs inside the runtime's, where an error would stop it.
         self._loop.call_soon(lambda: self._callback_func(record, state.value))
 
-    def _conclude(self, entry: _Entry, is_command: bool) -> None:
+    def _conclude(self, entry: _Entry) -> None:
         record, handle, state = entry.record, entry.handle, entry.handle.state
         record.update(entry.files or {"stdout": handle.stdout, "stderr": handle.stderr})
         record.update(return_value=None, exit_code=None, exception=None)
         if (failure := handle.failure) is not None:
             error = error_of(handle._task)
             record["exit_code"] = _exit_code(failure.exit_code, failure.signal)
-            record["exception"] = _as_the_client_would(error, record) if is_command else error
+            record["exception"] = _as_the_client_would(error, record) if entry.is_command else error
             record["stderr"] = record["stderr"] or str(failure)
         elif state is State.DONE and entry.write_error:
             state = State.FAILED
             record.update(exit_code=1, exception=entry.write_error)
         elif state is State.DONE:
             value = handle._task.value
-            if is_command:
+            if entry.is_command:
                 value = [0] * len(value) if isinstance(value, list) else 0
             record.update(return_value=value, exit_code=0)
         self._callback_func(record, state.value)

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 from callsheet._model import checks
 from callsheet._model.settings import Settings
 from callsheet._model.tasks import Command, Description, Task, function_name
-from callsheet._sync.executor.futures import TaskFuture, WithdrawingSubmitter
+from callsheet._sync.executor.futures import TaskFuture
 from callsheet._sync.executor.pool import Pool, PoolRuntime
+from callsheet._sync.executor.withdrawing import WithdrawingSubmitter
 from callsheet.backends.base import Backend
 from callsheet.backends.node.worker.initializer import await_each, call_each
 
@@ -63,7 +64,7 @@ class Executor(concurrent.futures.Executor):
         )
         self._runtime.workers = max_workers
         self._pool = Pool(self._runtime, None if initializer is None else (initializer, tuple(initargs)))
-        weakref.finalize(self, self._pool.close).atexit = False
+        weakref.finalize(self, self._pool.stop_accepting).atexit = False
 
     @property
     def _max_workers(self) -> int:
@@ -126,7 +127,7 @@ class Executor(concurrent.futures.Executor):
 
         `cancel_futures` cancels those that have not started. Ctrl-C during the wait cancels them all.
         """
-        self._pool.close()
+        self._pool.stop_accepting()
         if cancel_futures:
             self._pool.cancel_unstarted()
         if wait:
@@ -171,5 +172,5 @@ def _values(pool: Pool, futures: deque[TaskFuture], deadline: float | None, chun
                 yield futures.popleft().result()
     finally:
         # Without waiting for the answer: the garbage collector can run this in the runtime's own thread.
-        pool.withdraw(list(futures), lambda: None)
+        pool.withdraw(list(futures))
         futures.clear()

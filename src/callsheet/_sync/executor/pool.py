@@ -1,6 +1,7 @@
 """An executor's runtime, on a loop in a thread of its own. It outlives the executor until its calls end."""
 
 import asyncio
+import itertools
 import logging
 import os
 import sys
@@ -11,7 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from callsheet._engine.engine import Engine
 from callsheet._model.resources import Host
@@ -19,12 +20,16 @@ from callsheet._runtime.runtime import Runtime
 from callsheet._runtime.snapshots.pooled import Initializer, PoolSnapshots
 from callsheet._runtime.snapshots.tasks import Snapshots
 from callsheet._runtime.spawner import Spawner
-from callsheet._sync.executor.futures import CancelUnstarted, TaskFuture, cancel_together
-from callsheet.actors.task import TaskActor
+from callsheet._sync.executor.futures import TaskFuture, cancel_together
+from callsheet._sync.executor.withdrawing import CancelUnstarted, UnstartedCanceled
+from callsheet.actors.actor import Actor
+from callsheet.actors.observer import Observer
+from callsheet.actors.view import TaskDetails, TaskView
 from callsheet.backends.local import LocalBackend
 from callsheet.backends.node.worker.initializer import InitializerFailed
 from callsheet.statemachine.lifecycle import State
 
+_UNAWAITED = 0  # the number of every question for whose answer nobody waits
 _open: set["Pool"] = set()
 _exiting = False
 
@@ -32,6 +37,13 @@ _exiting = False
 class PoolRuntime(Runtime):
     workers: int | None = None
     """Cores over all hosts, where `Runtime(cores=)` is per host."""
+    snapshots: Snapshots | None = None
+    """Made beforehand in the caller's thread, which then gets any error in pickling the initializer."""
+    _logs_unseen_failures = False  # a future holds its failure, and logs nothing
+
+    def _make_snapshots(self) -> Snapshots:
+        assert self.snapshots is not None
+        return self.snapshots
 
     def _hosts_of(self, engine: Engine, wait: float) -> list[Host]:
         hosts = super()._hosts_of(engine, wait)
@@ -42,11 +54,30 @@ class PoolRuntime(Runtime):
         return [host for host in shares if host.cores]
 
 
-class Pool:
-    """Nothing starts before the first call. Done callbacks get a second thread, so that one that is slow,
-    or waits for another future, holds up neither results nor deadlines."""
+class _Canceler(Actor):
+    """Takes the submitter's answers to `CancelUnstarted`, and wakes the threads that wait for them."""
 
-    def __init__(self, runtime: Runtime, initializer: Initializer | None) -> None:
+    def __init__(self, futures: dict[int, TaskFuture]) -> None:
+        self._futures = futures
+        self.waiting: dict[int, threading.Event] = {}
+        """By question."""
+
+    def on_unstarted_canceled(self, message: UnstartedCanceled) -> None:
+        for task in message.tasks:
+            if (future := self._futures.get(task)) is not None:  # else it has heard from the task itself
+                future._note_withdrawn()
+        if (answered := self.waiting.get(message.question)) is not None:
+            answered.set()
+
+
+class Pool(Observer):
+    """Observes its runtime, to give each task a future and move that on.
+
+    Nothing starts before the first call. Done callbacks get a second thread, so that one that is slow, or
+    waits for another future, holds up neither results nor deadlines.
+    """
+
+    def __init__(self, runtime: PoolRuntime, initializer: Initializer | None) -> None:
         self._runtime = runtime
         self._initializer = initializer
         self._pid = os.getpid()
@@ -55,14 +86,17 @@ class Pool:
         self._broken: str | None = None
         self._futures: dict[int, TaskFuture] = {}
         self._newest: list[TaskFuture] = []
-        self._questions: set[threading.Event] = set()
+        self._canceler = _Canceler(self._futures)
+        self._questions = itertools.count(_UNAWAITED + 1)
         self._callbacks: SimpleQueue[tuple[Callable[[Any], object], Future[Any]] | None] = SimpleQueue()
         self._spawner: Spawner | None = None
         self._started: Future[Spawner] = Future()
         self._closing: Future[None] = Future()
         self._stopped = threading.Event()
-        self._host = threading.Thread(target=self._serve, name="callsheet-executor", daemon=True)
-        self._caller = threading.Thread(target=self._run_callbacks, name="callsheet-callbacks", daemon=True)
+        self._loop_thread = threading.Thread(target=self._serve, name="callsheet-executor", daemon=True)
+        self._callback_thread = threading.Thread(
+            target=self._run_callbacks, name="callsheet-callbacks", daemon=True
+        )
         self._called_back = threading.Event()
 
     # Any thread
@@ -88,7 +122,8 @@ class Pool:
         """Return the future of the task just spawned, within the same `accepting`."""
         return self._newest.pop()
 
-    def close(self) -> None:
+    def stop_accepting(self) -> None:
+        """Have the runtime close once the calls that it has taken have ended."""
         if self._pid == os.getpid():
             with self._lock:
                 if not self._closed:
@@ -96,9 +131,9 @@ class Pool:
                     self._closing.set_result(None)
 
     def join(self) -> None:
-        if self._host.ident is None or self._pid != os.getpid():
+        if self._loop_thread.ident is None or self._pid != os.getpid():
             return
-        in_callback = threading.current_thread() is self._caller
+        in_callback = threading.current_thread() is self._callback_thread
         ended = self._stopped if in_callback else self._called_back
         try:
             ended.wait()  # not Thread.join, which Ctrl-C leaves believing that the thread has ended
@@ -109,13 +144,13 @@ class Pool:
             except KeyboardInterrupt:
                 self.interrupt()
             raise
-        self._host.join()
+        self._loop_thread.join()
         if not in_callback:
-            self._caller.join()
+            self._callback_thread.join()
 
     def interrupt(self) -> None:
         """Cancel every call, running or not. The second time, skip the grace."""
-        self.close()
+        self.stop_accepting()
         if self._spawner is not None and self._pid == os.getpid():
             engine = self._spawner.engine
             engine.call(partial(engine.table.cancel_all, 0 if self._interrupted else None))
@@ -125,116 +160,111 @@ class Pool:
         if self._pid == os.getpid():
             cancel_together(self, list(self._futures.values()))
 
-    def withdraw(self, futures: list[TaskFuture], answered: Callable[[], None]) -> None:
+    def withdraw(self, futures: list[TaskFuture], question: int = _UNAWAITED) -> bool:
+        """Ask for those of the calls back that have not started. Return whether an answer will come."""
         if self._spawner is None or not futures or self._pid != os.getpid():
-            answered()
-        else:
-            self._spawner.engine.call(partial(self._ask, self._spawner.engine, futures, answered))
+            return False
+        self._spawner.engine.call(partial(self._ask, self._spawner.engine, futures, question))
+        return True
 
     def withdraw_and_wait(self, futures: list[TaskFuture]) -> None:
-        question = threading.Event()
-        self._questions.add(question)
+        question = next(self._questions)
+        answered = self._canceler.waiting[question] = threading.Event()
         try:
-            self.withdraw(futures, question.set)
-            if not self._stopped.is_set():
-                question.wait(self._runtime._settings.call_timeout)
+            if self.withdraw(futures, question) and not self._stopped.is_set():
+                answered.wait(self._runtime._settings.call_timeout)
         finally:
-            self._questions.discard(question)
+            del self._canceler.waiting[question]
 
     def call_back(self, callback: Callable[[Any], object], future: Future[Any]) -> None:
-        if threading.current_thread() is self._host:
+        if threading.current_thread() is self._loop_thread:
             self._callbacks.put((callback, future))
         else:
             callback(future)
 
     def _start(self) -> Spawner:
-        if self._host.ident is None:
+        if self._loop_thread.ident is None:
             local = isinstance(self._runtime._backend, LocalBackend)
-            self._snapshots = PoolSnapshots(self._runtime._settings, self._initializer, local)
+            self._runtime.snapshots = PoolSnapshots(self._runtime._settings, self._initializer, local)
             self._initializer = None
             _open.add(self)
-            self._caller.start()
-            self._host.start()
+            self._callback_thread.start()
+            self._loop_thread.start()
         self._spawner = self._started.result()
         return self._spawner
 
-    def _make_future(self, task: TaskActor) -> None:
-        future = self._futures[task.job.id] = TaskFuture(self, task)
+    def spawned(self, task: TaskView) -> None:
+        """Make the future now, since the runtime's thread may end the task before `spawn` returns."""
+        future = self._futures[task.id] = TaskFuture(self, task.id)
         self._newest.append(future)
 
     # The runtime's thread
 
     def _serve(self) -> None:
         try:
-            asyncio.run(self._host_runtime())
+            asyncio.run(self._run_runtime())
         except BaseException as error:
             if self._started.done():
                 raise
             self._started.set_exception(error)
         finally:
-            del self._snapshots
+            # Both let go of the initializer's arguments, which may be large.
+            self._runtime.snapshots = None
             if self._spawner is not None:
-                self._spawner.snapshots = Snapshots(
-                    self._runtime._settings
-                )  # lets go of the initializer's arguments
+                self._spawner.snapshots = Snapshots(self._runtime._settings)
             self._stopped.set()
-            for question in list(self._questions):
-                question.set()
+            for answered in list(self._canceler.waiting.values()):
+                answered.set()
             self._callbacks.put(None)
 
-    async def _host_runtime(self) -> None:
+    async def _run_runtime(self) -> None:
+        self._runtime._observing.add(self)
         async with self._runtime:
             spawner = self._runtime._ready()
-            spawner.snapshots = self._snapshots
-            spawner.on_spawn += (self._make_future,)
-            spawner.engine.table.observers += (self._observe,)
-            spawner.engine.table.on_failed = None  # a future holds its failure, and logs nothing
+            self._canceler_address = spawner.engine.add_actor(self._canceler)
             self._started.set_result(spawner)
             await asyncio.wrap_future(self._closing)
 
-    def _observe(self, task: TaskActor) -> None:
-        state = task.state
+    def changed(self, view: TaskView) -> None:
+        state = view.state
         if state is State.RUNNING:
-            self._futures[task.job.id]._start()
+            self._futures[view.id]._start()
         elif state is not State.NEW:
-            broken = None
-            if state is State.FAILED and (complaint := _initializer_failure(task)):
-                if self._broken is None:
-                    task.table.cancel_all()
-                broken = self._broken = (
-                    f"The initializer failed, so the executor cannot be used:\n{complaint}"
-                )
-            elif state is State.CANCELED:
-                broken = self._broken
-            self._futures.pop(task.job.id)._end(task, BrokenProcessPool(broken) if broken else None)
+            task = cast(TaskDetails, view)
+            self._futures.pop(task.id)._end(task, None if state is State.DONE else self._breakage(task))
 
-    def _ask(self, engine: Engine, futures: list[TaskFuture], answered: Callable[[], None]) -> None:
+    def _breakage(self, task: TaskDetails) -> BrokenProcessPool | None:
+        """Return what to raise in place of a call's own outcome, if the initializer is to blame for it."""
+        if task.state is State.CANCELED:
+            return BrokenProcessPool(self._broken) if self._broken else None
+        if (complaint := _initializer_failure(task)) is None:
+            return None
+        if self._broken is None:  # as in the standard pool, every other call ends too
+            self._started.result().engine.table.cancel_all()
+        self._broken = f"The initializer failed, so the executor cannot be used:\n{complaint}"
+        return BrokenProcessPool(self._broken)
+
+    def _ask(self, engine: Engine, futures: list[TaskFuture], question: int) -> None:
         # Newest first, so that none moves up into a place that an older one has just left.
         tasks = [engine.table.live.get(future._id) for future in reversed(futures)]
-        unstarted = [task.job.id for task in tasks if task is not None and task.state is State.NEW]
-        engine.submitter.tell(CancelUnstarted(unstarted, self._note_withdrawn, answered))
-
-    def _note_withdrawn(self, task: int) -> None:
-        future = self._futures[task]
-        with future._condition:
-            future._withdrawn = not future._notified
+        unstarted = [task.id for task in tasks if task is not None and task.state is State.NEW]
+        engine.submitter.tell(CancelUnstarted(unstarted, self._canceler_address, question))
 
     # The callbacks' thread
 
     def _run_callbacks(self) -> None:
         while call := self._callbacks.get():
+            callback, future = call
             try:
-                call[0](call[1])
-            except BaseException:
-                logging.getLogger("concurrent.futures").exception(
-                    "exception calling callback for %r", call[1]
-                )
-            del call  # or its value would be kept while waiting for the next
+                callback(future)
+            except BaseException:  # in the standard futures' words
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", future)
+            del call, callback, future  # or its value would be kept while waiting for the next
         _open.discard(self)
         self._called_back.set()
 
 
-def _initializer_failure(task: TaskActor) -> str | None:
+def _initializer_failure(task: TaskDetails) -> str | None:
     for packed in task.verdict.errors.values() if task.verdict else ():
         if packed.links[0].type_name == InitializerFailed.__name__:
             return packed.links[0].message
@@ -249,7 +279,10 @@ def _finish_calls() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not interactive
     pools = list(_open)
     for pool in pools:
-        pool.interrupt() if interrupted else pool.close()
+        if interrupted:
+            pool.interrupt()
+        else:
+            pool.stop_accepting()
     for pool in pools:
         pool.join()
 

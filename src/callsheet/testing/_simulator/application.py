@@ -1,14 +1,16 @@
 """The simulated application: it spawns, cancels and waits, by way of the real task table."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from signal import SIGUSR1
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from callsheet._runtime.handle import Handle
+from callsheet._runtime.waiters import Waiters
+from callsheet.actors.dependencies import Dependencies
 from callsheet.actors.messages import AskStacks, Cancel, Forward
 from callsheet.actors.table import TaskTable
-from callsheet.actors.task import Dependencies, TaskActor
+from callsheet.actors.task import TaskActor
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import State
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
@@ -28,38 +30,29 @@ class Call(NamedTuple):
     task: int | None = None
 
 
-class StacksArrived(NamedTuple):
-    task: int
-
-
-@dataclass(frozen=True)
-class _Reply:
-    stage: SimulatedStage
-    task: int
-
-    def __call__(self, stacks: dict[int, str]) -> None:
-        self.stage.tasks.tell(StacksArrived(self.task))
-
-
 class Outcome(NamedTuple):
     """What a waiter saw when it woke."""
 
-    history: tuple[Any, ...]
+    timeline: tuple[Any, ...]
     stdout: str
 
 
 class Application:
+    """It stands where the runtime does, and so is also the table's `Waiters`."""
+
     def __init__(self, stage: SimulatedStage, scenario: Scenario, table: TaskTable) -> None:
         self._stage = stage
         self._scenario = scenario
         self.table = table
+        table.waiters = self
         table._join(stage)
         self.tasks: list[TaskActor] = []
         self.handles: dict[str, Handle[Any]] = {}
         self.woken: dict[int, Outcome] = {}
         self.canceled: dict[int, int] = {}
         """The attempt that each task was in when it heard of its cancellation."""
-        self.asking: list[int] = []
+        self.asking: set[int] = set()
+        """The tasks whose stacks it waits for."""
         self.closed = False
 
     def calm_steps(self) -> list[Step]:
@@ -82,8 +75,6 @@ class Application:
     def receive(self, message: Any) -> None:
         if type(message) is Call:
             self._do(message)
-        elif type(message) is StacksArrived:
-            self.asking.remove(message.task)
         else:
             self._tell(message)
         for task in self.tasks:
@@ -103,8 +94,8 @@ class Application:
         elif call.verb in ("cancels", "kills"):
             self._tell(Cancel(call.task, None if call.verb == "cancels" else 0.0))
         else:
-            self.asking.append(call.task)
-            self._tell(AskStacks(call.task, _Reply(self._stage, call.task)))
+            self.asking.add(call.task)
+            self._tell(AskStacks(call.task))
 
     def _tell(self, message: Any) -> None:
         if type(message) is Cancel and (task := self.table.live.get(message.task)):
@@ -115,23 +106,29 @@ class Application:
         job = self._scenario._jobs[len(self.tasks)][0]
         task = self.table.task_class(self.table, job, self._stage.now())
         if upstream := self.upstream_of(task):
-            task.dependencies = Dependencies(upstream)
-        task.waiters = {self._wake: None}
+            task.dependencies = Dependencies(list(upstream))
         self.tasks.append(task)
-        self.handles[job.name] = Handle(task)
+        self.handles[job.name] = Handle(task, cast(Waiters, None))  # which can be read, but not awaited
         self.table.admit(task)
 
-    def _wake(self, task: TaskActor) -> None:
+    def task_ended(self, task: TaskDetails) -> None:
         if task.job.id in self.woken or not task.state.terminal:
             raise Broken("A waiter wakes once, at the end", f"{task.job.name} wakes it as {task.state}")
-        self.woken[task.job.id] = Outcome(task.history, task.attempt.stdout)
+        self.woken[task.job.id] = Outcome(task.timeline, task.current_attempt.stdout)
+        self.asking.discard(task.id)
+
+    def output_changed(self, task: TaskDetails) -> None:
+        pass  # nobody follows the logs here
+
+    def stacks_arrived(self, task: TaskDetails, stacks: dict[int, str]) -> None:
+        self.asking.discard(task.id)
 
     def _check_history(self, task: TaskActor) -> None:
-        states, outcome = task.history[::2], self.woken.get(task.job.id)
+        states, outcome = task.timeline[::2], self.woken.get(task.job.id)
         if (
             states not in _HISTORIES
             or task.state is not states[-1]
-            or (outcome and outcome.history != task.history)
+            or (outcome and outcome.timeline != task.timeline)
         ):
             raise Broken(
                 "History only moves forward, to one terminal state",

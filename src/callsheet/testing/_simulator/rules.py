@@ -71,7 +71,7 @@ def check_task(task: TaskActor, app: Application, cluster: Cluster) -> None:
     if task.state is State.RUNNING and not any(rank.started for rank in ranks):
         raise Broken("RUNNING means that it started", f"{name} has not")
     ended = task.job.id in app.woken
-    for attempt in (*task.earlier, task.attempt) if ended else task.earlier:
+    for attempt in (*task.earlier, task.current_attempt) if ended else task.earlier:
         own = [rank for rank in ranks if rank.launch.job.attempt == attempt.number]
         lost = {failure.rank for failure in attempt.failures if failure.kind is FailureKind.LOST}
         for rank in own:
@@ -83,7 +83,7 @@ def check_task(task: TaskActor, app: Application, cluster: Cluster) -> None:
             _check_cause(task, attempt.failure, own, app, cluster)
     if not ended:
         return
-    if app.woken[task.job.id].stdout != task.attempt.stdout:
+    if app.woken[task.job.id].stdout != task.current_attempt.stdout:
         raise Broken("Output is complete before the terminal state", f"{name} got more after its end")
     if task.state is State.CANCELED and task.job.id not in app.canceled:
         raise Broken("Only a cancelled task is CANCELED", f"nobody cancelled {name}")
@@ -94,7 +94,7 @@ def check_task(task: TaskActor, app: Application, cluster: Cluster) -> None:
 def _check_finished(task: TaskActor, rank: Rank) -> None:
     if rank.waiting or rank.alive:
         raise Broken("Terminal means finished", f"{rank} has been declared over, but is not dead")
-    if rank.started and State.RUNNING not in task.history:
+    if rank.started and State.RUNNING not in task.timeline:
         raise Broken("A task that ran has RUNNING in its history", f"{rank} ran")
 
 
@@ -181,7 +181,7 @@ def check_rest(app: Application, leftovers: Mapping[str, list[object]]) -> None:
             raise Broken("Every task ends", f"{task.job.name} stays {task.state} for ever")
     if app.asking:
         raise Broken(
-            "Every waiter wakes", f"stacks() of {app.tasks[app.asking[0] - 1].job.name} is never answered"
+            "Every waiter wakes", f"stacks() of {app.tasks[min(app.asking) - 1].job.name} is never answered"
         )
     for name, left in leftovers.items():
         if left:

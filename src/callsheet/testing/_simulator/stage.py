@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from callsheet._model.settings import Settings
 from callsheet.actors import messages as m
 from callsheet.actors.actor import Address, Timer
+from callsheet.actors.observer import Observers
 from callsheet.testing._simulator.scenario import Scenario
 
 # A host that never returns is given up after a few sweeps, which keeps stories short.
@@ -75,6 +76,7 @@ class SimulatedStage:
         self.hosts = scenario.hosts
         self.features = frozenset(scenario.features)
         self.lookahead = 0.05 if "lanes" in scenario.features else 0.0
+        self.observers = Observers()
         self.keeps_output_as_written = True
         self.acting = ""
         self.outbox: list[Step | Unset] = []
@@ -82,6 +84,9 @@ class SimulatedStage:
     def now(self) -> float:
         """Any timer may fire at any moment, so no decision can rest on the time."""
         return 1.0
+
+    def find(self, task_id: int) -> None:
+        """There are no observers to show a task to."""
 
     def after(self, seconds: float, address: Any, message: Any) -> Timer:
         kind = type(message)

@@ -15,7 +15,7 @@ from callsheet.testing._simulator.application import CALLS, Call
 from callsheet.testing._simulator.processes import VERBS, Act, HostAct, label
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, Step
-from callsheet.testing._simulator.world import Subject, World
+from callsheet.testing._simulator.world import Subject, World, launch_id_of
 
 _STEP = re.compile(rf"\w+ -> \w+: \w+\(.*\)(, though cancelled)?|app ({'|'.join(CALLS)})( .+)?|.+ ({VERBS})")
 # Users keep stories as tests, and a step that is not recognised would be skipped in silence.
@@ -95,8 +95,8 @@ def _about(message: Any, world: World) -> str:
             return ", ".join(_attempt(attempt, None, world) for attempt in message.attempts)
     if hasattr(message, "launch"):
         return label(message.launch, getattr(message, "rank", None))
-    if hasattr(message, "attempt"):
-        return _attempt(message.attempt, getattr(message, "rank", None), world)
+    if (launch_id := launch_id_of(message)) is not None:
+        return _attempt(launch_id, getattr(message, "rank", None), world)
     return _task(message.task, world) if hasattr(message, "task") else getattr(message, "host", "")
 
 

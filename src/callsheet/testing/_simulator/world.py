@@ -81,10 +81,15 @@ def perform(stage: SimulatedStage, name: str, party: Any, message: Any) -> list[
     return stage.outbox
 
 
+def launch_id_of(message: Any) -> int | None:
+    """Return the attempt that a message is about. Public facts and requests call that field `attempt`."""
+    return getattr(message, "launch_id", None) or getattr(message, "attempt", None)
+
+
 def elapsed(step: Step) -> Elapsed | None:
     """Return what the cluster must know of a timer, to judge the failures that it may cause."""
     if step.fault != "late" and step.kind in (m.TimeoutExpired, m.StallExpired):
-        return Elapsed(step.message.attempt)
+        return Elapsed(step.message.launch_id)
     return Elapsed(None) if step.fault in ("unconfirmed_kill", "silence") else None
 
 
@@ -191,7 +196,7 @@ class World:
         if step.receiver == "tasks":
             number = step.message.task
         else:
-            launch = self.launches.get(getattr(step.message, "attempt", 0))
+            launch = self.launches.get(launch_id_of(step.message) or 0)
             number = launch and launch.job.id
         if number:
             rules.check_task(self.app.tasks[number - 1], self.app, self.cluster)

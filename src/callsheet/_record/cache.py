@@ -1,0 +1,176 @@
+"""A record as the runtime's result cache: a task with a key is reused if its fingerprint is unchanged.
+
+The look-up itself reads the disk, so it is the recorder's. The task waits meanwhile, and gets the answer as a
+message.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from callsheet._engine.engine import Engine
+from callsheet._model.options import Options
+from callsheet._model.reference import TaskReference
+from callsheet._model.tasks import Command
+from callsheet._record import stored
+from callsheet._record.entries import Entry, Subject, abridge, command_line, qualified_name
+from callsheet._record.folder import storable
+from callsheet._record.judging import Judgement, identity_of
+from callsheet._record.keys import Keys
+from callsheet._record.recorder import Answer, Consult, Recorder, Returned
+from callsheet._record.resuming import Reason, listed, summary
+from callsheet._record.store import Earlier
+from callsheet.actors.dependencies import Dependencies
+from callsheet.actors.messages import CacheAnswered
+from callsheet.actors.result_cache import Call
+from callsheet.actors.view import TaskDetails
+from callsheet.statemachine.lifecycle import State
+
+logger = logging.getLogger("callsheet")
+
+_REASON_AFTER = {State.FAILED: Reason.FAILED, State.CANCELED: Reason.CANCELED}
+
+
+class RecordCache:
+    """A `ResultCache`. Every task gets an `Entry`, with or without a key, since every task is recorded."""
+
+    def __init__(self, recorder: Recorder, engine: Engine, keys: Keys, resuming: bool) -> None:
+        self._recorder = recorder
+        self._engine = engine
+        self._keys = keys
+        self._resuming = resuming  # whether any earlier run had keys
+        self._last_subject = Subject(None, Options())
+        # The id of the task that has each key, while it is unfinished or DONE.
+        self._taken: dict[str, int] = {}
+        # Keys whose task has run and not succeeded, and so may have undone what an earlier run left.
+        self._spoilt: dict[str, Reason] = {}
+        self._warned: set[str] = set()
+        # For the summary
+        self._reused = 0
+        self._judged_by_format_1 = 0
+        self._reasons: Counter[str] = Counter()
+        self._changed: dict[str, None] = {}
+        self._libraries: dict[str, None] = {}
+
+    # In the spawning thread
+
+    def describe(self, what: Any, options: Options, keyed: bool) -> Subject:
+        if isinstance(what, Command):
+            subject = Subject(None, options, command_line(what))
+        else:
+            name, subject = qualified_name(what), self._last_subject
+            # Like tasks share one object, by which the recorder knows that it has described them.
+            if subject.options is not options or subject.function != name:
+                subject = self._last_subject = Subject(name, options)
+        return self._keys.with_code(subject, what, options) if keyed else subject
+
+    def enter(
+        self, task: TaskDetails, call: Call, inputs: Sequence[TaskReference], classes: Sequence[object]
+    ) -> tuple[Entry, bool]:
+        subject, key, args, kwargs = call
+        arguments = abridge(args, kwargs) if args or kwargs else subject.command_line
+        if key is None:
+            return Entry(subject, arguments), False
+        stored_key = storable(key)
+        if (first := self._taken.setdefault(stored_key, task.id)) != task.id:
+            raise ValueError(f"Duplicate key {key!r}: task {first} of this run has it. Give each its own.")
+        entry = Entry(subject, arguments, stored_key)
+        if task.verdict is None:  # else it cannot be pickled, and is about to fail
+            entry = self._keys.with_arguments(entry, call, inputs)
+        if self._resuming and classes:
+            entry = entry._replace(classes=classes)
+        # Even with nothing to look up, the fingerprint must be finished once the inputs are known.
+        return entry, self._resuming or bool(task.upstream)
+
+    # On the engine's loop
+
+    def consult(self, task: TaskDetails, dependencies: Dependencies) -> tuple[Entry, bool]:
+        entry = task.cache_entry
+        if dependencies.upstream:
+            entry = self._keys.with_inputs(entry, dependencies)
+        if not self._resuming:
+            return entry, False
+        if entry.fingerprint is None:
+            return self._with_reason(entry, Reason.UNHASHABLE), False
+        if entry.key in self._spoilt:
+            return self._with_reason(entry, self._spoilt[entry.key]), False
+        classes = [each for each in entry.classes if isinstance(each, type)]
+        self._recorder.tell(Consult(task.id, entry.key, entry.fingerprint, entry.format_1, classes))
+        if not self._recorder.hurry.is_set():  # looking is far cheaper than setting
+            self._recorder.hurry.set()
+        return entry, True
+
+    def deliver(self, answers: list[Answer]) -> None:
+        for task_id, judgement, earlier, value in answers:
+            if (task := self._engine.find(task_id)) is None:
+                continue  # it was cancelled meanwhile
+            if judgement.reason is None:
+                assert earlier is not None
+                entry = self._as_reused(task.cache_entry, judgement, earlier)
+            else:
+                entry = self._with_reason(task.cache_entry, judgement.reason)
+                self._note_what_changed(task, judgement, earlier)
+            self._engine.tasks.tell(CacheAnswered(task_id, entry, judgement.reason is None, value))
+
+    def note_change(self, task: TaskDetails) -> None:
+        """Follow a task that has a key."""
+        entry = task.cache_entry
+        if task.state is State.DONE:
+            if entry.reused_from is not None:
+                self._reused += 1
+            elif entry.fingerprint:
+                self._keep_value(task)
+        elif task.state in _REASON_AFTER:
+            self._taken.pop(entry.key, None)  # so that it can be spawned again, as in a notebook
+            if task.slots or task.earlier:
+                self._spoilt[entry.key] = _REASON_AFTER[task.state]
+
+    def log_summary(self, folder: Path) -> None:
+        if not (self._reused or self._reasons):
+            return
+        told = [summary(self._reused, self._reasons, self._changed)]
+        if self._libraries:
+            told.append(f"Reused values were computed with {listed(self._libraries)}")
+        if self._judged_by_format_1:
+            told.append(
+                f"An earlier callsheet stored {self._judged_by_format_1:,} of the values, and did not record "
+                "helpers or globals. If you have edited those since, give the tasks a new version"
+            )
+        logger.warning("Resumed from %s: %s.", folder, ". ".join(told))
+
+    def _keep_value(self, task: TaskDetails) -> None:
+        entry = task.cache_entry
+        try:  # now, before whoever awaits the value can change it
+            self._recorder.tell(Returned(task.id, entry.fingerprint, stored.dumps(task.value)))
+        except Exception as error:
+            self._warn("unstored", f'The value of "{entry.key}" cannot be stored ({error!r}).')
+
+    def _as_reused(self, entry: Entry, judgement: Judgement, earlier: Earlier) -> Entry:
+        assert entry.key is not None
+        self._judged_by_format_1 += judgement.by_format_1
+        self._libraries.update(dict.fromkeys(judgement.libraries))
+        identity = None if earlier.stored is None else identity_of(entry.key, earlier.stored)
+        return entry._replace(reused_from=earlier.run, identity=identity)
+
+    def _with_reason(self, entry: Entry, reason: Reason) -> Entry:
+        self._reasons[reason.value] += 1
+        return entry._replace(reason=reason.value)
+
+    def _note_what_changed(self, task: TaskDetails, judgement: Judgement, earlier: Earlier | None) -> None:
+        self._changed.update(dict.fromkeys(judgement.changed))
+        if judgement.reason is Reason.CODE and earlier is not None and task.options.version is None:
+            version = (earlier.stored or earlier.format_1 or ("",))[0]
+            where = f" in {listed(judgement.changed)}" if judgement.changed else ""
+            # At once, since there may be hours of results to save.
+            self._warn(
+                "code",
+                f'The code of "{task.name}" has changed{where}, so tasks that were done run again. '
+                f"To keep their values, give them version={version!r}.",
+            )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", message)
