@@ -1,7 +1,12 @@
-"""The submitter's books: which cores and GPUs are taken, and which core queues have room.
+"""Which cores and GPUs are taken, and which core queues have room.
 
 A core queue is one booked core with a line of one-core tasks, which lets a worker go from one brief task to
-the next without waiting for the application. No operation here looks at every host.
+the next without waiting for the application. It is opened for a task that finds a free core, and gives the
+core back when its last task has left.
+
+A task should cost no more on a thousand hosts than on ten. So `Bookings` keeps an index for each question
+that the submitter asks for every task, and updates them all as cores are taken and given back. Most are
+ordered dictionaries, used as sets in which the members take turns.
 """
 
 from collections import OrderedDict
@@ -22,55 +27,66 @@ class CoreQueue:
         self.slots = slots
         self.host = slots[0].host
         self.size = 0
-        self.progressed = True  # since the last review
+        """How many launches it holds, including the one that has the core."""
+        self.progressed = True
+        """Whether a task has ended since the last review. A new one is given until the review after that."""
         self.stuck = False
+        """It gets no more tasks until one of its own has ended."""
         self.withdrawing = False
-        self.listed = False  # among those that may have room
+        """It gets no more tasks until the backend has answered `Withdraw`."""
+        self.listed = False
+        """Whether it is known to be in both indexes of core queues with room."""
 
 
 class Bookings:
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._hosts = {host.name: Vacancy(host) for host in hosts}
         self._up = dict(self._hosts)
-        self._single = {host.name: (Slot(0, host.name),) for host in hosts}
+        self._down: set[str] = set()
+        self._one_core = {host.name: (Slot(0, host.name),) for host in hosts}
+        """The slots that all of a host's core queues share."""
         self.free: OrderedDict[str, Vacancy] = OrderedDict(self._hosts)
         """Hosts that are up and have a free core, least recently chosen first."""
+        self._with_gpus = OrderedDict.fromkeys(host.name for host in hosts if host.gpus)
+        """Hosts that are up and have a free GPU."""
+        self._candidates: dict[Demand, OrderedDict[str, None]] = {}
+        """For a demand that did not fit: the only hosts on which a rank of it may fit now."""
+
         self.core_queues: dict[int, CoreQueue] = {}
+        self._core_queues_on: dict[str, dict[int, CoreQueue]] = {name: {} for name in self._hosts}
         self.backed_up: dict[int, CoreQueue] = {}
         """Core queues with a task waiting behind another."""
         self.movable: dict[int, CoreQueue] = {}
         """Those of them with a task that another host could run."""
-        self._core_queues_on: dict[str, dict[int, CoreQueue]] = {name: {} for name in self._hosts}
-        self._freed: set[str] = set()  # hosts that got a core back while a core queue was backed up
-        self._with_gpus = OrderedDict.fromkeys(host.name for host in hosts if host.gpus)  # up, one free
-        self._down: set[str] = set()
-        # For a demand that did not fit, the only hosts on which a rank of it may fit now.
-        self._hopes: dict[Demand, OrderedDict[str, None]] = {}
-        # Core queues that may have room, under their host and under None. `core_queue_with_room` weeds them.
-        self._roomy: dict[str | None, OrderedDict[int, CoreQueue]] = {
+        self._freed: set[str] = set()
+        """Hosts that got a core back while some core queue was backed up."""
+        self._with_room: dict[str | None, OrderedDict[int, CoreQueue]] = {
             name: OrderedDict() for name in (None, *self._hosts)
         }
+        """Core queues that may have room. Each is under its host, and under None for unpinned tasks."""
         self._last_core_queue = 0
 
-    def set_up(self, name: str, up: bool) -> None:
+    def set_host_up(self, name: str, up: bool) -> None:
         if up:
             self._up[name] = self._hosts[name]
             self._down.discard(name)
         else:
             self._down.add(name)
             self._up.pop(name, None)
-        self._refile(name)
+        self._reindex(name)
 
     def book(self, demand: Demand, reserved: set[str]) -> tuple[Slot, ...] | None:
+        """Take a slot for every rank, on hosts that are not reserved. Return None if they do not all fit."""
         if not self.free or any(need.host in reserved for need in demand):
             return None
         if len(demand) == 1 and demand[0].host is None:
             slots = self._place_anywhere(demand, reserved)
         else:
-            slots = place(demand, self._up, _Except(self.free, reserved))
+            slots = place(demand, self._up, _Excluding(self.free, reserved))
         if slots is None and len(demand) > 1:
-            # Whether unlike ranks fit depends on the hosts' order, and `spawn` checked this one.
-            slots = place(demand, self._up, _Except(self._hosts, reserved | self._down))
+            # Whether unlike ranks fit can depend on the order in which hosts are tried, and `free` keeps
+            # changing its order. `spawn` accepted the job for the original order, so try that as well.
+            slots = place(demand, self._up, _Excluding(self._hosts, reserved | self._down))
         for slot in slots or ():
             self._take(slot)
         return slots
@@ -78,79 +94,96 @@ class Bookings:
     def lacks_gpus(self, demand: Demand, reserved: set[str]) -> bool:
         """Whether the demand would wait for GPUs even if it had its cores."""
         only_gpus = tuple(need._replace(cores=0, cpus=()) for need in demand if need.gpus)
-        return place(only_gpus, self._up, _Except(self._with_gpus, reserved)) is None
+        return place(only_gpus, self._up, _Excluding(self._with_gpus, reserved)) is None
 
     def without(self, lost: Container[str], holding: Iterable[Launch]) -> dict[str, Host]:
-        """Return the hosts as they would be when idle, but for those lost and what some launches hold."""
-        left = {name: Vacancy(vacancy.host) for name, vacancy in self._hosts.items()}
-        for slots in {launch.core_queue or -launch.attempt: launch.slots for launch in holding}.values():
-            for slot in slots:
-                left[slot.host].take(slot)
-        return {
-            name: Host(name, 0)
-            if name in lost
-            else Host(name, each.cores, tuple(each.cpus), tuple(g for g in each.host.gpus if g in each.gpus))
-            for name, each in left.items()
-        }
+        """Return the most that each host could still offer: nothing if it is lost, and nothing held."""
+        remaining = {name: Vacancy(vacancy.host) for name, vacancy in self._hosts.items()}
+        counted_core_queues = set()
+        for launch in holding:
+            if launch.core_queue in counted_core_queues:
+                continue  # the launches of a core queue hold one core between them
+            if launch.core_queue is not None:
+                counted_core_queues.add(launch.core_queue)
+            for slot in launch.slots:
+                remaining[slot.host].take(slot)
+        hosts = {}
+        for name, vacancy in remaining.items():
+            if name in lost:
+                hosts[name] = Host(name, cores=0)
+            else:
+                gpus = tuple(gpu for gpu in vacancy.host.gpus if gpu in vacancy.gpus)
+                hosts[name] = Host(name, vacancy.cores, tuple(vacancy.cpus), gpus)
+        return hosts
 
     def core_queues_to_relieve(self, reserved: set[str]) -> Iterator[CoreQueue]:
         """Yield core queues in which a task waits behind another, while a core that it could use is free."""
-        freed, self._freed = self._freed, set()
+        freed = self._freed
+        self._freed = set()
         if not self.backed_up:
             return
+        # Any waiting task, even a pinned one, can use a core that fell free on its own host.
         for name in sorted(freed):
             if name in self.free and name not in reserved:
-                crowded = [
-                    core_queue for core_queue in self._core_queues_on[name].values() if core_queue.size > 1
-                ]
-                yield from crowded[: self.free[name].cores]
+                backed_up_here = [each for each in self._core_queues_on[name].values() if each.size > 1]
+                yield from backed_up_here[: self.free[name].cores]
+        # An unpinned task can use a core anywhere. Take back only enough of them to fill the idle cores.
         movable = iter(self.movable.values())
-        idle = 0
-        for name in _Except(self.free, reserved):
-            idle += self.free[name].cores
-            while idle > 0:
-                if (core_queue := next(movable, None)) is None:
+        idle_cores = 0
+        for name in _Excluding(self.free, reserved):
+            idle_cores += self.free[name].cores
+            while idle_cores > 0:
+                core_queue = next(movable, None)
+                if core_queue is None:
                     return
-                idle -= core_queue.size - 1
+                idle_cores -= core_queue.size - 1
                 yield core_queue
 
     def release(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
             self._hosts[slot.host].give_back(slot)
-            self._refile(slot.host)
+            self._reindex(slot.host)
 
     def open_core_queue(self, pin: str | None, reserved: set[str]) -> CoreQueue | None:
-        for name in self.free if pin is None else (pin,):
+        """Book a free core, on the host `pin` or else on any. Return None if there is none."""
+        allowed = self.free if pin is None else (pin,)
+        for name in allowed:
             if name not in reserved and name in self.free:
                 break
         else:
             return None
         self._last_core_queue += 1
-        core_queue = self.core_queues[self._last_core_queue] = CoreQueue(
-            self._last_core_queue, self._single[name]
-        )
+        core_queue = CoreQueue(self._last_core_queue, self._one_core[name])
+        self.core_queues[core_queue.id] = core_queue
         self._core_queues_on[name][core_queue.id] = core_queue
         self._take(core_queue.slots[0])
         self.note_room(core_queue)
         return core_queue
 
     def core_queue_with_room(self, pin: str | None, reserved: set[str], window: int) -> CoreQueue | None:
-        roomy = self._roomy[pin]
-        while roomy:
-            core_queue = roomy[next(iter(roomy))]
+        """Return the next in turn of the core queues that can take a task.
+
+        Room depends on the window and on reservations, which change without notice. So the index may list
+        core queues that have none, and they are dropped from it here, as they are met.
+        """
+        with_room = self._with_room[pin]
+        while with_room:
+            core_queue = with_room[next(iter(with_room))]
             usable = core_queue.host in self._up and core_queue.host not in reserved
             if usable and core_queue.size < window and not (core_queue.stuck or core_queue.withdrawing):
-                roomy.move_to_end(core_queue.id)
+                with_room.move_to_end(core_queue.id)
                 return core_queue
-            del roomy[core_queue.id]
+            del with_room[core_queue.id]
             core_queue.listed = False
         return None
 
     def note_room(self, core_queue: CoreQueue) -> None:
-        self._roomy[None][core_queue.id] = self._roomy[core_queue.host][core_queue.id] = core_queue
+        self._with_room[None][core_queue.id] = core_queue
+        self._with_room[core_queue.host][core_queue.id] = core_queue
         core_queue.listed = True
 
     def leave_core_queue(self, core_queue: CoreQueue) -> None:
+        """Note that one launch has left a core queue. After the last, close it and free its core."""
         core_queue.size -= 1
         if core_queue.size == 1:
             self.backed_up.pop(core_queue.id, None)
@@ -159,27 +192,34 @@ class Bookings:
             if not core_queue.listed:
                 self.note_room(core_queue)
             return
-        del self.core_queues[core_queue.id], self._core_queues_on[core_queue.host][core_queue.id]
-        self._roomy[None].pop(core_queue.id, None)
-        self._roomy[core_queue.host].pop(core_queue.id, None)
+        del self.core_queues[core_queue.id]
+        del self._core_queues_on[core_queue.host][core_queue.id]
+        self._with_room[None].pop(core_queue.id, None)
+        self._with_room[core_queue.host].pop(core_queue.id, None)
         self.release(core_queue.slots)
 
     def _place_anywhere(self, demand: Demand, reserved: set[str]) -> tuple[Slot, ...] | None:
-        hopes = self._hopes.get(demand)
-        slots = place(demand, self._up, _Except(self.free if hopes is None else hopes, reserved))
+        """Place alike ranks that are not pinned.
+
+        Many hosts can have a free core and still no room for this demand, as when their GPUs are taken. So
+        after a failure, only the hosts that could take a rank are remembered for the next try. `_reindex`
+        adds a host again when it gets something back.
+        """
+        candidates = self._candidates.get(demand)
+        hosts = self.free if candidates is None else candidates
+        slots = place(demand, self._up, _Excluding(hosts, reserved))
         if slots is None:
-            need = demand[0]
-            exact = need.cpus or need.gpu_ids  # then each rank needs something else
-            if hopes is None and len(self._hopes) >= _DEMANDS_REMEMBERED:
-                self._hopes.clear()
-            self._hopes[demand] = OrderedDict.fromkeys(
-                name
-                for name in (self.free if hopes is None else hopes)
-                if exact or self._hosts[name].offer(need, 0, 0)
+            (need,) = demand
+            # With exact ids each rank needs something else, so the first rank cannot speak for the others.
+            names_ids = need.cpus or need.gpu_ids
+            if candidates is None and len(self._candidates) >= _DEMANDS_REMEMBERED:
+                self._candidates.clear()  # every freed core updates each of them, so they must stay few
+            self._candidates[demand] = OrderedDict.fromkeys(
+                name for name in hosts if names_ids or self._hosts[name].offer(need, index=0, rank=0)
             )
-        elif hopes is not None:
+        elif candidates is not None:
             for slot in slots:
-                hopes.move_to_end(slot.host)
+                candidates.move_to_end(slot.host)
         return slots
 
     def _take(self, slot: Slot) -> None:
@@ -192,29 +232,31 @@ class Bookings:
         else:
             del self.free[slot.host]
 
-    def _refile(self, name: str) -> None:
+    def _reindex(self, name: str) -> None:
+        """Bring the indexes up to date after a host got something back, went down or came up."""
         vacancy = self._up.get(name)
         if vacancy is not None and vacancy.cores:
             self.free[name] = vacancy
-            for hopes in self._hopes.values():
-                hopes[name] = None
+            for candidates in self._candidates.values():
+                candidates[name] = None
             if self.backed_up:
                 self._freed.add(name)
         else:
             self.free.pop(name, None)
-            for hopes in self._hopes.values():
-                hopes.pop(name, None)
+            for candidates in self._candidates.values():
+                candidates.pop(name, None)
         if vacancy is not None and vacancy.gpus:
             self._with_gpus[name] = None
         else:
             self._with_gpus.pop(name, None)
 
 
-class _Except:
-    """Some hosts but for others, without copying them."""
+class _Excluding:
+    """A view of some host names that skips others. Unlike a generator, it can be read more than once."""
 
     def __init__(self, names: Iterable[str], left_out: set[str]) -> None:
-        self._names, self._left_out = names, left_out
+        self._names = names
+        self._left_out = left_out
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._names if name not in self._left_out)

@@ -1,4 +1,9 @@
-"""Fitting a job's ranks onto hosts: all of them or none."""
+"""Fitting a job's ranks onto hosts: all of them or none.
+
+A job that got only some of its ranks would hold their cores while it waited for the rest. `place` is greedy
+and books nothing. `obstacle` tries the same `place` on idle hosts, so `spawn` refuses just those jobs that
+the submitter could never start.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,12 +38,13 @@ class Vacancy:
 
     def offer(self, need: Need, index: int, rank: int) -> Slot | None:
         """Return a slot for the need's `index`th rank, if there is room for it."""
-        count = need.gpus or 0
+        gpu_count = need.gpus or 0
+        # These are the rank's share of the ids that the task named. They are empty if it gave only counts.
         cpus = need.cpus[index * need.cores : (index + 1) * need.cores]
-        gpus = need.gpu_ids[index * count : (index + 1) * count]
-        if count and not gpus:
-            gpus = tuple(gpu for gpu in self.host.gpus if gpu in self.gpus)[:count]
-        if self.cores < need.cores or len(gpus) < count:
+        gpus = need.gpu_ids[index * gpu_count : (index + 1) * gpu_count]
+        if gpu_count and not gpus:
+            gpus = tuple(gpu for gpu in self.host.gpus if gpu in self.gpus)[:gpu_count]
+        if self.cores < need.cores or len(gpus) < gpu_count:
             return None
         if not (self.cpus.issuperset(cpus) and self.gpus.issuperset(gpus)):
             return None
@@ -49,66 +55,92 @@ def place(
     demand: Demand, vacancies: Mapping[str, Vacancy], preferred: Iterable[str]
 ) -> tuple[Slot, ...] | None:
     """Return a slot per rank, or None. Ranks fill the `preferred` hosts in order. Nothing is booked."""
-    firsts = [0]
+    groups = []
+    first_rank = 0
     for need in demand:
-        firsts.append(firsts[-1] + need.ranks)
+        groups.append((need, first_rank))
+        first_rank += need.ranks
+    groups.sort(key=_hardest_first)
+
+    # Each slot is taken for the moment, so that the next rank sees what is left. All are given back below.
     slots: list[Slot] = []
     try:
-        # The choosiest go first, so that the easy ones do not take their only place.
-        for need, first in sorted(zip(demand, firsts, strict=False), key=lambda pair: _ease(pair[0])):
-            index = 0
-            for name in preferred if need.host is None else vacancies.keys() & {need.host}:
-                while index < need.ranks and (slot := vacancies[name].offer(need, index, first + index)):
-                    vacancies[name].take(slot)
+        for need, first_rank in groups:
+            allowed = preferred if need.host is None else vacancies.keys() & {need.host}
+            placed = 0
+            for name in allowed:
+                vacancy = vacancies[name]
+                while placed < need.ranks and (slot := vacancy.offer(need, placed, first_rank + placed)):
+                    vacancy.take(slot)
                     slots.append(slot)
-                    index += 1
-                if index == need.ranks:
+                    placed += 1
+                if placed == need.ranks:
                     break
             else:
                 return None
     finally:
         for slot in slots:
             vacancies[slot.host].give_back(slot)
-    return _introduce(sorted(slots, key=lambda slot: slot.rank), demand, vacancies)
+    slots.sort(key=lambda slot: slot.rank)
+    return _with_local_details(slots, demand, vacancies)
 
 
-def _ease(need: Need) -> tuple[bool, bool, int, int]:
-    return need.host is None, not (need.cpus or need.gpu_ids), -(need.gpus or 0), -need.cores
+def _hardest_first(group: tuple[Need, int]) -> tuple[bool, bool, int, int]:
+    """Order the groups so that one which could go anywhere does not take another's only place."""
+    need, _ = group
+    any_host = need.host is None
+    any_ids = not (need.cpus or need.gpu_ids)
+    return any_host, any_ids, -(need.gpus or 0), -need.cores
 
 
-def _introduce(slots: list[Slot], demand: Demand, vacancies: Mapping[str, Vacancy]) -> tuple[Slot, ...]:
-    """Tell each rank about its job's other ranks, and their GPUs, on its host."""
+def _with_local_details(
+    slots: list[Slot], demand: Demand, vacancies: Mapping[str, Vacancy]
+) -> tuple[Slot, ...]:
+    """Give each rank its number among the job's ranks on its host, and let it see all their GPUs.
+
+    A script that was written for torchrun picks `cuda:LOCAL_RANK`, which is right only if each rank sees the
+    GPUs of all the local ranks, in rank order.
+    """
     uses_gpus = any(need.gpus is not None for need in demand)
     if len(slots) == 1 and not uses_gpus:
         return tuple(slots)
-    sizes = Counter(slot.host for slot in slots)
-    visible: dict[str, list[str]] = {}
+    local_sizes = Counter(slot.host for slot in slots)
+    local_gpus: dict[str, list[str]] = {}
     for slot in slots:
-        visible.setdefault(slot.host, []).extend(slot.gpus)
-    seen: Counter[str] = Counter()
-    introduced = []
+        local_gpus.setdefault(slot.host, []).extend(slot.gpus)
+    next_local_rank: Counter[str] = Counter()
+    completed = []
     for slot in slots:
         env = slot.env
         if uses_gpus:
-            # A process uses the first MIG instance that it sees, so all ranks would crowd onto one.
-            seen_gpus = slot.gpus if any(map(is_mig, visible[slot.host])) else visible[slot.host]
-            env = FrozenEnv({**showing(seen_gpus, vacancies[slot.host].host.gpu_variables), **(env or {})})
-        introduced.append(slot._replace(env=env, local_rank=seen[slot.host], local_size=sizes[slot.host]))
-        seen[slot.host] += 1
-    return tuple(introduced)
+            visible: Sequence[str] = local_gpus[slot.host]
+            if any(map(is_mig, visible)):
+                # A process uses the first MIG instance that it sees, so all ranks would crowd onto one.
+                visible = slot.gpus
+            gpu_env = showing(visible, vacancies[slot.host].host.gpu_variables)
+            env = FrozenEnv({**gpu_env, **(env or {})})
+        local_rank = next_local_rank[slot.host]
+        next_local_rank[slot.host] += 1
+        completed.append(slot._replace(env=env, local_rank=local_rank, local_size=local_sizes[slot.host]))
+    return tuple(completed)
 
 
 def obstacle(demand: Demand, hosts: Sequence[Host]) -> str | None:
-    """Say why the demand could not be met even if every host were idle, and what to do about it."""
+    """Say why the demand could not be met even if every host were idle, and what to do about it.
+
+    The text continues a sentence that begins with the task's name. None means that the demand can be met.
+    """
     by_name = {host.name: host for host in hosts}
     for need in demand:
         if need.host is not None and need.host not in by_name:
             return f"is pinned to the unknown host {need.host!r}. The hosts are: {_listed(list(by_name))}."
-        if reason := _unknown_id(need, hosts if need.host is None else [by_name[need.host]]):
+        allowed = hosts if need.host is None else [by_name[need.host]]
+        if reason := _unknown_id(need, allowed):
             return reason
     pins = {need.host for need in demand}
     usable = hosts if None in pins else [host for host in hosts if host.name in pins]
-    if reason := _shortage(demand, usable, "this runtime" if len(usable) == len(hosts) else "its host"):
+    owner = "this runtime" if len(usable) == len(hosts) else "its host"
+    if reason := _shortage(demand, usable, owner):
         return reason
     vacancies = {host.name: Vacancy(host) for host in hosts}
     if place(demand, vacancies, vacancies) is not None:
@@ -135,16 +167,19 @@ def _unknown_id(need: Need, hosts: Sequence[Host]) -> str | None:
 
 def _shortage(demand: Demand, hosts: Sequence[Host], owner: str) -> str | None:
     ranks = sum(need.ranks for need in demand)
-    cores, has_cores = sum(need.ranks * need.cores for need in demand), sum(host.cores for host in hosts)
+    cores = sum(need.ranks * need.cores for need in demand)
     gpus = sum(need.ranks * (need.gpus or 0) for need in demand)
-    if gpus > (has_gpus := sum(len(host.gpus) for host in hosts)):
+    has_cores = sum(host.cores for host in hosts)
+    has_gpus = sum(len(host.gpus) for host in hosts)
+    if gpus > has_gpus:
         return f"needs {_count(gpus, 'GPU')}, but {owner} has {has_gpus}. {gpus_of(hosts[0])} Ask for fewer."
     if cores > has_cores:
         split = f" ({ranks} ranks of {demand[0].cores})" if len(demand) == 1 and ranks > 1 else ""
+        too_many = "ranks" if ranks > 1 else "cores"
+        cores_per_host = (cores + len(hosts) - 1) // len(hosts)  # rounded up
         return (
             f"needs {cores} cores{split}, but {owner} has {has_cores}. "
-            f"Use fewer {'ranks' if ranks > 1 else 'cores'}, "
-            f"or oversubscribe with Runtime(cores={-(-cores // len(hosts))})."
+            f"Use fewer {too_many}, or oversubscribe with Runtime(cores={cores_per_host})."
         )
     return None
 
@@ -154,5 +189,6 @@ def _count(number: int, noun: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
+    shown = ", ".join(names[:_HOSTS_LISTED])
     more = len(names) - _HOSTS_LISTED
-    return ", ".join(names[:_HOSTS_LISTED]) + (f" and {more} more" if more > 0 else "")
+    return f"{shown} and {more} more" if more > 0 else shown

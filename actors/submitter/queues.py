@@ -1,4 +1,8 @@
-"""The order in which waiting jobs are served."""
+"""The jobs that wait, and the order in which they are served.
+
+There is one queue for each distinct demand. If a queue's first job does not fit, none of the others would, so
+the cost of a pass depends on how many kinds of job are waiting and not on how many jobs.
+"""
 
 import math
 from collections import deque
@@ -10,26 +14,44 @@ from callsheet._model.requests import Job, Plan
 from callsheet._model.resources import Demand
 
 Entry: TypeAlias = tuple[float, int, Job]
-"""Negated priority, task id and job: the least goes first."""
+"""The job's `order` (its priority, negated), its task id, and the job. The least entry goes first.
+
+It is a plain tuple because one is made and compared for every task.
+"""
 
 
 class JobQueue:
-    """Jobs with one demand. Those that arrive in order, as nearly all do, cost O(1)."""
+    """The waiting jobs that have one demand.
 
-    __slots__ = ("_in_order", "_out_of_order", "_removed", "demand", "pins", "roams", "size", "wants_gpus")
+    Nearly all jobs arrive in order, and go on a deque at a constant cost. The others, such as retries and
+    withdrawn jobs, go on a heap. A cancelled job is only marked, since finding it would take a search.
+    """
+
+    __slots__ = (
+        "_in_order",
+        "_out_of_order",
+        "_removed",
+        "demand",
+        "has_unpinned_ranks",
+        "pinned_hosts",
+        "size",
+        "wants_gpus",
+    )
 
     def __init__(self, demand: Demand) -> None:
         self.demand = demand
-        self.pins: tuple[str, ...] = ()
-        self.roams = self.wants_gpus = False
+        self.pinned_hosts: tuple[str, ...] = ()
+        self.has_unpinned_ranks = False
+        self.wants_gpus = False
         for need in demand:
             if need.host is None:
-                self.roams = True
-            elif need.host not in self.pins:
-                self.pins += (need.host,)
+                self.has_unpinned_ranks = True
+            elif need.host not in self.pinned_hosts:
+                self.pinned_hosts += (need.host,)
             if need.gpus:
                 self.wants_gpus = True
         self.size = 0
+        """How many jobs wait, not counting those that are marked as removed."""
         self._in_order: deque[Entry] = deque()
         self._out_of_order: list[Entry] = []
         self._removed: set[int] = set()
@@ -42,69 +64,83 @@ class JobQueue:
             heappush(self._out_of_order, entry)
 
     def first(self) -> Entry:
+        """Return the entry that is next, and discard the removed ones that were before it."""
         if not (self._out_of_order or self._removed):
             return self._in_order[0]
         while True:
-            entry = self._out_of_order[0] if self._out_of_order and self._heap_leads() else self._in_order[0]
-            if entry[1] not in self._removed:
+            if self._out_of_order and self._heap_is_first():
+                entry = self._out_of_order[0]
+            else:
+                entry = self._in_order[0]
+            _, task, _ = entry
+            if task not in self._removed:
                 return entry
-            self._removed.remove(entry[1])
-            self.size += 1
+            self._removed.remove(task)
+            self.size += 1  # `remove` has counted it out already, and `pop` is about to do so again
             self.pop()
 
     def pop(self) -> None:
         """Remove what `first` returned."""
         self.size -= 1
-        if self._out_of_order and self._heap_leads():
+        if self._out_of_order and self._heap_is_first():
             heappop(self._out_of_order)
         else:
             self._in_order.popleft()
 
     def pop_alike(self, order: float, plan: Plan, most_bytes: int, most: int) -> list[Entry]:
         """Remove and return the first few jobs, for as long as they have that order, plan and size."""
-        line, taken = self._in_order, []
-        for _ in range(0 if self._out_of_order or self._removed else min(most, self.size)):
-            its_order, _, job = line[0]
-            if (
-                its_order != order
-                or job.plan is not plan
-                or len(job.arguments) + len(job.inputs) > most_bytes
-            ):
+        if self._out_of_order or self._removed:
+            return []  # this short cut is for the usual case, in which the deque alone gives the order
+        in_order = self._in_order
+        taken = []
+        for _ in range(min(most, self.size)):
+            its_order, _, job = in_order[0]
+            if its_order != order or job.plan is not plan:
                 break
-            taken.append(line.popleft())
+            if len(job.arguments) + len(job.inputs) > most_bytes:
+                break
+            taken.append(in_order.popleft())
         self.size -= len(taken)
         return taken
 
     def remove(self, task: int) -> None:
         self.size -= 1
         self._removed.add(task)
+        # Clearing out when the removed outnumber the rest frees their arguments at a constant cost for each.
         if len(self._removed) > self.size:
-            self._in_order = deque(entry for entry in self._in_order if entry[1] not in self._removed)
-            self._out_of_order = [entry for entry in self._out_of_order if entry[1] not in self._removed]
+            self._in_order = deque(self._without_removed(self._in_order))
+            self._out_of_order = self._without_removed(self._out_of_order)
             heapify(self._out_of_order)
             self._removed.clear()
 
-    def _heap_leads(self) -> bool:
+    def _without_removed(self, entries: Iterable[Entry]) -> list[Entry]:
+        return [(order, task, job) for order, task, job in entries if task not in self._removed]
+
+    def _heap_is_first(self) -> bool:
         return not self._in_order or self._out_of_order[0] < self._in_order[0]
 
 
 class Waiting:
-    """The queues, and the hosts that are kept for those that wait.
+    """All the queues, and the hosts that are reserved for jobs which cannot start yet.
 
-    A queue that is pinned to one host and cannot move is parked until something changes there, so a pass
-    over the active queues does not grow with the number of hosts.
+    A queue that is pinned to one host and cannot move is *parked*: passes leave it out, and its reservation
+    stands, until something changes on that host. Otherwise a cluster with a queue for each host would cost
+    every pass a visit to each of them. Unparking a host makes its queues active and lifts its reservation.
+    That is always safe, since the next pass reserves and parks again whatever still cannot start.
     """
 
     def __init__(self) -> None:
         self.queues: dict[Demand, JobQueue] = {}
         self.active: dict[JobQueue, None] = {}
+        """The queues that are not parked, as an ordered set."""
         self.parked: dict[str, list[JobQueue]] = {}
+        """Every host that has a reservation, with the queues that are parked there, if any."""
         self.reserved: set[str] = set()
-        """Hosts whose cores are kept."""
+        """Hosts on which no later job may start."""
         self.reserved_for_gpus: set[str] = set()
-        """Those, and the hosts whose GPUs are kept."""
+        """Hosts on which no later job with GPUs may start. These include all of `reserved`."""
         self.last_parked: tuple[float, int] = (-math.inf, 0)
-        """No parked queue starts with a later entry than this."""
+        """An order and a task id. No parked queue starts with a later job than that."""
 
     def add(self, demand: Demand) -> JobQueue:
         queue = self.queues[demand] = JobQueue(demand)
@@ -113,21 +149,24 @@ class Waiting:
 
     def remove(self, queue: JobQueue) -> None:
         if queue not in self.active:
-            self.unpark(queue.pins)
-        del self.queues[queue.demand], self.active[queue]
+            self.unpark(queue.pinned_hosts)
+        del self.queues[queue.demand]
+        del self.active[queue]
 
     def reserve(self, queue: JobQueue, cores: bool) -> None:
-        """Keep the hosts that a queue is pinned to, or only their GPUs, until they are unparked."""
-        for host in queue.pins:
+        """Reserve the hosts that a queue is pinned to, or only their GPUs, until they are unparked."""
+        for host in queue.pinned_hosts:
             self.parked.setdefault(host, [])
-        self.reserved_for_gpus.update(queue.pins)
+        self.reserved_for_gpus.update(queue.pinned_hosts)
         if cores:
-            self.reserved.update(queue.pins)
+            self.reserved.update(queue.pinned_hosts)
 
     def park(self, queue: JobQueue, first: Entry) -> None:
+        (host,) = queue.pinned_hosts
+        order, task, _ = first
         del self.active[queue]
-        self.parked[queue.pins[0]].append(queue)
-        self.last_parked = max(self.last_parked, first[:2])
+        self.parked[host].append(queue)
+        self.last_parked = max(self.last_parked, (order, task))
 
     def unpark(self, hosts: Iterable[str]) -> None:
         for host in hosts:
