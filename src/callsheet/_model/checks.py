@@ -1,4 +1,9 @@
-"""Checks on what users pass in. Each refusal names the cause and the cure."""
+"""Checks on what users pass in.
+
+They run in the user's own call, so that a mistake shows at the line that made it and not later in a worker.
+Each takes the parameter's name and its value, and returns the value in the form that the runtime uses. Each
+refusal names the cause and the cure.
+"""
 
 import inspect
 import math
@@ -7,7 +12,8 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
 
-# The other surrogates stand for bytes that are not UTF-8, as in some file names.
+# NUL and lone surrogates. Those from \udc80 to \udcff are allowed: they stand for bytes that are not UTF-8,
+# as in some file names.
 _UNPASSABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
@@ -59,15 +65,17 @@ def word(name: str, value: object) -> str:
         cure = "Await it, and pass its value." if isinstance(value, Awaitable) else "Convert it with str()."
         raise TypeError(f"{name} must be a string, a path or a number, not {value!r}. {cure}")
     if unfit := _UNPASSABLE.search(result):
-        what = "a NUL character" if unfit[0] == "\0" else f"the lone surrogate {unfit[0]!a}"
+        character = unfit.group()
+        what = "a NUL character" if character == "\0" else f"the lone surrogate {character!a}"
         raise ValueError(f"{name} holds {what}, which the operating system cannot pass. Remove it.")
     return result
 
 
 def known(what: str, names: Iterable[str], allowed: Collection[str]) -> None:
+    """Refuse a name that is not among the options of `what`, and suggest the nearest that is."""
     for name in names:
         if name not in allowed:
-            from difflib import get_close_matches
+            from difflib import get_close_matches  # late, since agents and workers import this module too
 
             near = get_close_matches(name, allowed, n=1)
             hint = f" Did you mean {near[0]!r}?" if near else ""

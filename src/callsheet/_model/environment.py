@@ -1,4 +1,8 @@
-"""The environment and directory that a rank starts in."""
+"""The environment and directory that a rank starts in.
+
+A task inherits the application's variables, as a plain call would. The exceptions are those that describe the
+application's own host or process, and would be false in the rank. The task's `env` overrides all the rest.
+"""
 
 import os
 from collections.abc import Mapping
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 from callsheet._model.gpus import GPU_VARIABLES
 from callsheet._model.resources import Slot
 
+# On another host, these have to be that host's own.
 _HOST_NAMES = frozenset({*GPU_VARIABLES, "GPU_DEVICE_ORDINAL", "HOST", "HOSTNAME", "TMPDIR"})
 _HOST_PREFIXES = ("SLURM_", "SLURMD_", "PBS_", "PALS_", "LSB_", "FLUX_", "SSH_")
 # These make a process pass for the application in Dragon's or a launcher's eyes.
@@ -19,9 +24,12 @@ class Surroundings:
     """The application as it was at `spawn`, and the task's own `env` and `cwd`."""
 
     inherited: Mapping[str, str]
+    """The application's environment."""
     overlay: Mapping[str, str | None]
+    """The task's `env`, in which None removes a variable."""
     cwd: str
     path: tuple[str, ...]
+    """The application's `sys.path`."""
     async_library: str
     argv: tuple[str, ...] = ("",)
     modes: bytes = b""
@@ -38,6 +46,7 @@ def rank_environment(
         env |= {name: value for name, value in host_env.items() if of_the_host(name)}
     env = {name: value for name, value in env.items() if not name.startswith(_IDENTITY_PREFIXES)}
     if size is not None:
+        # The backend gives the job an address of its own. The application's would lead to another job.
         env.pop("MASTER_ADDR", None)
         env.pop("MASTER_PORT", None)
         env |= {
@@ -47,7 +56,8 @@ def rank_environment(
             "LOCAL_WORLD_SIZE": str(slot.local_size),
         }
     overlay = {**surroundings.overlay, **(slot.env or {})}
-    # BLAS libraries follow OMP_NUM_THREADS only while their own variable is unset.
+    # Left alone, numeric libraries start a thread for every core of the machine, in every rank. If the user
+    # has set OMP_NUM_THREADS, set none: BLAS libraries follow it only while their own variable is unset.
     if "OMP_NUM_THREADS" not in env and "OMP_NUM_THREADS" not in overlay:
         env = dict.fromkeys(_THREAD_VARIABLES, str(slot.cores)) | env
     return {name: value for name, value in (env | overlay).items() if value is not None}
@@ -58,4 +68,5 @@ def rank_directory(surroundings: Surroundings, slot: Slot) -> str:
 
 
 def of_the_host(name: str) -> bool:
+    """Whether a variable describes a host, and so must not be carried to another."""
     return name in _HOST_NAMES or name.startswith(_HOST_PREFIXES)

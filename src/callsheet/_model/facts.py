@@ -1,4 +1,11 @@
-"""What a backend can report. Facts may come late or twice; none of them is a state."""
+"""What a backend can report.
+
+A backend says what it saw, and never what state a task is in. Only the monitor draws conclusions, so facts
+may come late or twice, and no backend can move a task backwards.
+
+In every fact, `attempt` is the id of a launch (`Launch.attempt`). It is unique in the runtime, and is not the
+attempt's number within its task.
+"""
 
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -15,7 +22,10 @@ class Problem(NamedTuple):
     message: str = ""
     error: PackedError | None = None
     incidental: bool = False
-    """The error is that of a script's helper whose stderr was hidden, so the output's word comes first."""
+    """The error is that of a program whose stderr the command's script hid, and so may have been expected.
+
+    An error in the command's output is then preferred to it.
+    """
 
 
 class Usage(NamedTuple):
@@ -97,6 +107,7 @@ class Withdrawn(NamedTuple):
 
     attempts: tuple[int, ...]
     core_queue: int | None = None
+    """The core queue whose `Withdraw` this answers, if it answers one."""
 
 
 class Alive(NamedTuple):

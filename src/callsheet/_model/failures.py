@@ -1,4 +1,8 @@
-"""What went wrong, as a value, and the exceptions that carry it."""
+"""What went wrong, as a value, and the exceptions that carry it.
+
+A `Failure` holds only text and numbers. It can therefore be kept in a record and shown by a process that has
+none of the task's code, and it exists even when the task's own exception cannot be rebuilt.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,6 +54,7 @@ class TaskFailed(Exception):
         self.failure = self.failures[0]
 
     def __reduce__(self) -> tuple[object, ...]:
+        # The default would call the constructor with `args`, which hold only the message.
         return type(self), (str(self), self.failures), vars(self)
 
 

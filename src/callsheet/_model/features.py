@@ -1,7 +1,12 @@
-"""What a backend can declare, and which of it a task needs."""
+"""What a backend can declare, and which of it a task needs.
+
+An option is honoured or refused, never ignored. `spawn` compares a task's needs with the backend's
+`features`, so the author of a backend does not have to write the refusals.
+"""
 
 from callsheet._model.requests import Plan
 
+# Each description completes the sentence "... needs a backend that can".
 FEATURES = {
     "functions": "run a Task",
     "commands": "run a Command",
@@ -20,17 +25,19 @@ FEATURES = {
 
 
 def needed_features(plan: Plan) -> list[str]:
-    options, program, demand = plan.options, plan.program, plan.demand
+    options = plan.options
+    program = plan.program
+    demand = plan.demand
     needs = {
         "functions": program is None,
         "commands": program is not None,
-        "stdin": program is not None and (program.stdin, program.stdin_path) != (None, None),
+        "stdin": program is not None and (program.stdin is not None or program.stdin_path is not None),
         "ranks": options.ranks is not None,
         "env": options.env or any(need.env for need in demand),
         "cwd": options.cwd or any(need.cwd for need in demand),
         "cpus": any(need.cpus for need in demand),
         "gpus": any(need.gpus is not None for need in demand),
-        "fresh": options.fresh and program is None,
+        "fresh": options.fresh and program is None,  # a command has a new process in any case
         "mpi": options.mpi,
         "dragon": options.dragon,
     }

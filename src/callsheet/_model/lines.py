@@ -1,4 +1,8 @@
-"""Cutting a byte stream into lines, the same way however it is chunked."""
+"""Cutting a byte stream into lines, the same way however it is chunked.
+
+A pipe may break its bytes anywhere, even inside a character or between CR and LF. So a line is decoded only
+once it is whole, and its length is bounded, since a program may never write a line ending at all.
+"""
 
 from typing import NamedTuple
 
@@ -30,18 +34,20 @@ class LineSplitter:
         self._after_cr = False
 
     def feed(self, data: bytes) -> list[str]:
+        """Return the lines that these bytes complete."""
         if not data:
             return []
         lines: list[bytes] = []
         for piece in data.splitlines(keepends=True):
-            after_cr, self._after_cr = self._after_cr, False
+            after_cr = self._after_cr
+            self._after_cr = False
             if piece == b"\n" and after_cr:
-                continue
+                continue  # the second half of a CRLF, whose CR has already ended the line
             text = piece.rstrip(b"\r\n")
             ending = piece[len(text) :]
             rest = self._cut(self._partial + text, lines)
             self._partial = b"" if ending else rest
-            # A bar starts with CR, which is not an empty line; but CRLF is one.
+            # A progress bar starts with a CR, so a CR with nothing before it makes no empty line.
             if ending and (rest or ending != b"\r"):
                 lines.append(rest)
                 self._after_cr = ending == b"\r"
@@ -49,16 +55,25 @@ class LineSplitter:
 
     def flush(self) -> list[str]:
         """Return the last line, if it had no ending."""
-        partial, self._partial = self._partial, b""
+        partial = self._partial
+        self._partial = b""
         return [decode(partial)] if partial else []
 
     def _cut(self, text: bytes, lines: list[bytes]) -> bytes:
+        """Move pieces of `text` to `lines` until it is within the limit, and return what is left."""
         start = 0
         while len(text) - start > self.limit:
-            end = start + self.limit
-            # Step back to where a UTF-8 character starts.
-            starts = (at for at in range(end, max(start, end - 4), -1) if text[at] & 0xC0 != 0x80)
-            end = next(starts, end)
+            end = _character_start(text, start + self.limit, after=start)
             lines.append(text[start:end])
             start = end
         return text[start:]
+
+
+def _character_start(text: bytes, position: int, after: int) -> int:
+    """Step back to where the UTF-8 character at `position` starts. Stay there if that cannot be found."""
+    longest_character = 4
+    for candidate in range(position, max(after, position - longest_character), -1):
+        is_continuation = text[candidate] & 0xC0 == 0x80
+        if not is_continuation:
+            return candidate
+    return position

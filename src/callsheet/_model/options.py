@@ -1,4 +1,9 @@
-"""The options that a task can have, checked and made immutable."""
+"""The options that a task can have, checked and made immutable.
+
+They are checked once, when the task is described, so that nothing later has to doubt them. They are hashable
+because tasks with equal options share their demand, their queue and their description in a record. To add an
+option, give it a field in `Options` and a check in `_CHECKS`, and list it in `tasks.py` for type checkers.
+"""
 
 import numbers
 import os
@@ -56,6 +61,7 @@ def _distinct(name: str, ids: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def check_cores(name: str, value: object) -> int | tuple[int, ...]:
+    """Return a count of cores, or the ids of certain CPUs."""
     if isinstance(value, numbers.Integral):
         return checks.whole(name, value, 1)
     ids = tuple(checks.whole("A CPU id", cpu, 0) for cpu in _ids(name, value))
@@ -65,9 +71,11 @@ def check_cores(name: str, value: object) -> int | tuple[int, ...]:
 
 
 def check_gpus(name: str, value: object) -> int | tuple[str, ...]:
+    """Return a count of GPUs, or the ids of certain ones. An empty list is the count 0."""
     if isinstance(value, numbers.Integral):
         return checks.whole(name, value, 0)
-    return _distinct(name, tuple(checks.word("A GPU id", gpu).strip() for gpu in _ids(name, value))) or 0
+    ids = tuple(checks.word("A GPU id", gpu).strip() for gpu in _ids(name, value))
+    return _distinct(name, ids) if ids else 0
 
 
 def _directory(name: str, value: object) -> str:
@@ -76,6 +84,7 @@ def _directory(name: str, value: object) -> str:
     return os.path.expanduser(checks.word(name, value))
 
 
+# The options that a group of ranks can have as well as a task.
 _PLACEMENT_CHECKS: dict[str, Callable[[str, Any], object]] = {
     "host": checks.text,
     "cores": check_cores,
@@ -104,7 +113,7 @@ class Ranks:
                 object.__setattr__(self, name, check(name, value))
 
 
-# The others would fail the same way again, or are never a root cause.
+# A failed dependency would still be failed on the next attempt, and being stopped is never a root cause.
 _RETRYABLE = [kind for kind in FailureKind if kind not in (FailureKind.DEPENDENCY, FailureKind.STOPPED)]
 
 
@@ -113,7 +122,8 @@ def _cause(cause: object) -> Cause:
         return cause
     if isinstance(cause, str) and cause in _RETRYABLE:
         return FailureKind(cause)
-    raise (ValueError if isinstance(cause, str) else TypeError)(
+    error_class = ValueError if isinstance(cause, str) else TypeError
+    raise error_class(
         f"Retry cannot act on {cause!r}. Give exception classes, or these kinds: {', '.join(_RETRYABLE)}."
     )
 
@@ -197,13 +207,17 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "version": check_label,
 }
 NO_OPTIONS = Options()
+"""Shared by all tasks that are given no options, so that their path can test for it by identity."""
 
 
 def check_options(what: str, given: Mapping[str, object]) -> Options:
     checks.known(what, given, Options._fields)
+    # None asks for the default, so that a caller can pass on an optional value of its own.
     values: dict[str, Any] = {
         name: _CHECKS[name](name, value) for name, value in given.items() if value is not None
     }
-    if "gpus" in values and (both := [name for name in values.get("env", ()) if name in GPU_VARIABLES]):
-        raise ValueError(f"gpus sets {both[0]}, so env cannot. For certain GPUs, list them: gpus=[...].")
+    if "gpus" in values:
+        for name in values.get("env", ()):
+            if name in GPU_VARIABLES:
+                raise ValueError(f"gpus sets {name}, so env cannot. For certain GPUs, list them: gpus=[...].")
     return Options(**values)

@@ -1,4 +1,9 @@
-"""What hosts have, what tasks need, and where ranks end up."""
+"""What hosts have, what tasks need, and where ranks end up.
+
+Options can ask for the same thing in several ways: as counts or ids, for the task or for a group of its
+ranks. `demand_of` reduces them all to a `Demand`, so that the submitter has only one form to place. Placing
+it gives a `Slot` for each rank.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -41,51 +46,78 @@ class Need(NamedTuple):
     ranks: int
     host: str | None
     cores: int
+    """How many for each rank."""
     cpus: tuple[int, ...]
+    """The ids for all the ranks together. Empty if any will do."""
     gpus: int | None
+    """How many for each rank. None books none and hides none, whereas 0 hides them."""
     gpu_ids: tuple[str, ...]
     env: FrozenEnv | None
     cwd: str | None
 
 
 Demand: TypeAlias = tuple[Need, ...]
+"""All that a job needs: one `Need` for each group of ranks, in rank order."""
 
 
-def _shares(name: str, groups: Sequence[Ranks], shared: Any) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Return each group's count per rank and exact ids, dealing the task's ids to groups without any."""
-    heirs = sum(group.count for group in groups if getattr(group, name) is None)
-    shares: list[tuple[Any, tuple[Any, ...]]] = []
+class _Share(NamedTuple):
+    """A group's part of the cores or of the GPUs."""
+
+    per_rank: Any
+    ids: tuple[Any, ...]
+
+
+def _shares(name: str, groups: Sequence[Ranks], of_task: Any) -> list[_Share]:
+    """Return each group's share of the option `name`.
+
+    A group without a value of its own takes the task's. If that is a list of ids, it is dealt out in order
+    over the ranks of all such groups.
+    """
+    ranks_without_own = sum(group.count for group in groups if getattr(group, name) is None)
+    shares = []
     dealt = 0
     for group in groups:
         own = getattr(group, name)
-        value, ranks = (shared, heirs) if own is None else (own, group.count)
+        value = of_task if own is None else own
         if not isinstance(value, tuple):
-            shares.append((value, ()))
+            shares.append(_Share(value, ()))
             continue
-        each, spare = divmod(len(value), ranks)
+        ranks = ranks_without_own if own is None else group.count
+        per_rank, spare = divmod(len(value), ranks)
         if spare:
             raise ValueError(
                 f"{name}={list(value)} cannot be split evenly over {ranks} ranks. "
                 f"List a multiple of {ranks} ids, or give a count per rank."
             )
         if own is None:
-            value = value[dealt : dealt + each * group.count]
+            value = value[dealt : dealt + per_rank * group.count]
             dealt += len(value)
-        shares.append((each, value))
+        shares.append(_Share(per_rank, value))
     return shares
 
 
 def demand_of(options: Options) -> Demand:
+    # The cache is keyed by just these four, so that tasks which differ in name or key still share an entry.
     return _demand(options.ranks, options.host, options.cores, options.gpus)
 
 
 @lru_cache
 def _demand(ranks: Any, host: str | None, cores: object, gpus: object) -> Demand:
-    groups = ranks if isinstance(ranks, tuple) else (Ranks(ranks or 1),)
-    shares = zip(groups, _shares("cores", groups, cores), _shares("gpus", groups, gpus), strict=True)
+    groups: tuple[Any, ...] = ranks if isinstance(ranks, tuple) else (Ranks(ranks or 1),)
+    core_shares = _shares("cores", groups, cores)
+    gpu_shares = _shares("gpus", groups, gpus)
     return tuple(
-        Need(group.count, host if group.host is None else group.host, *cpu, *gpu, group.env, group.cwd)
-        for group, cpu, gpu in shares
+        Need(
+            ranks=group.count,
+            host=host if group.host is None else group.host,
+            cores=core_share.per_rank,
+            cpus=core_share.ids,
+            gpus=gpu_share.per_rank,
+            gpu_ids=gpu_share.ids,
+            env=group.env,
+            cwd=group.cwd,
+        )
+        for group, core_share, gpu_share in zip(groups, core_shares, gpu_shares, strict=True)
     )
 
 
@@ -99,11 +131,16 @@ def limit_host(host: Host, cores: int | None, gpus: int | tuple[str, ...] | None
     if isinstance(gpus, int):
         if host.gpus and gpus > len(host.gpus):
             raise ValueError(f"gpus={gpus} is more than host {host.name} has. {gpus_of(host)}")
-        gpus = host.gpus[:gpus] or tuple(map(str, range(gpus)))
-    elif gpus and host.gpus and (foreign := [gpu for gpu in gpus if gpu not in host.gpus]):
-        raise ValueError(f"GPU {foreign[0]} is outside the allocation. {gpus_of(host)}")
+        gpus = host.gpus[:gpus] if host.gpus else tuple(map(str, range(gpus)))
+    elif gpus and host.gpus:
+        for gpu in gpus:
+            if gpu not in host.gpus:
+                raise ValueError(f"GPU {gpu} is outside the allocation. {gpus_of(host)}")
     return host._replace(cores=cores or host.cores, gpus=host.gpus if gpus is None else gpus)
 
 
 def gpus_of(host: Host) -> str:
-    return f"Host {host.name} has {'GPUs ' + ', '.join(host.gpus) if host.gpus else 'no GPUs'}."
+    """Return a sentence for a refusal, which says what GPUs there are."""
+    if not host.gpus:
+        return f"Host {host.name} has no GPUs."
+    return f"Host {host.name} has GPUs {', '.join(host.gpus)}."

@@ -1,4 +1,8 @@
-"""Every timeout and size, by name."""
+"""The timeouts and limits that a user can change.
+
+They are one frozen value, so that the application, its agents and their workers all go by the same numbers,
+and so that a message about a limit can name the field that raises it. `docs/guarantees.md` lists each field.
+"""
 
 from dataclasses import MISSING, Field, dataclass, fields
 from itertools import zip_longest
@@ -31,9 +35,9 @@ class Settings:
     close_timeout: float = 15.0
     """For a backend to stop."""
     turn_seconds: float = 0.001
-    """Work that the actors do before they give the event loop back; 8 times this in a loop of spawns."""
+    """For the actors to work before they give the event loop back. Amid many spawns, it is 8 times this."""
     batch_seconds: float = 0.02
-    """For a worker to gather brief tasks' results while it has more queued. None waits twice as long."""
+    """For a worker to gather brief tasks' results while it has more queued. No result waits twice as long."""
     start_attempts: int = 3
     """Tries at starting a worker or a node agent."""
     output_bytes: int = 16 * MIB
@@ -47,7 +51,7 @@ class Settings:
     pending_tasks: int = 10_000_000
     """Unfinished tasks; `spawn` refuses more, and `room()` waits."""
     map_window: int = 4096
-    """The most items that `map` has in flight, unless the runtime has more than half as many cores."""
+    """The most items that `map` has in flight, or two for each core if that is more."""
     map_bytes: int = 256 * MIB
     """Pickled arguments that `map` has in flight, beyond two items per core."""
     value_bytes: int = 64 * GIB

@@ -1,4 +1,11 @@
-"""Immutable descriptions of work: `Task` for a function, `Command` for a program."""
+"""Immutable descriptions of work: `Task` for a function, `Command` for a program.
+
+A description holds no state and no result, so it can be spawned any number of times, in any runtime. Those
+belong to the `Handle` that `spawn` returns.
+
+Both classes are built in `__new__`, whose overloads tell a type checker the type of the value: what the
+function returns, or a list of that when `ranks` is given.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +14,7 @@ import shlex
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from types import FunctionType, MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypedDict, TypeVar, Unpack, overload
 
@@ -15,6 +23,7 @@ from callsheet._model.options import NO_OPTIONS, Env, Options, PathLike, Ranks, 
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+# A shell script that starts with one of these does not start with the name of its program.
 _SHELL_WORDS = frozenset(
     {"if", "for", "while", "until", "case", "cd", "set", "trap", "export", "exec", "(", "{"}
 )
@@ -39,6 +48,8 @@ class RunOptions(TypedDict, total=False):
 
 
 class TaskOptions(RunOptions, total=False):
+    """Those, and the options that belong to one task."""
+
     name: str | None
     key: PathLike | int | None
     after: Iterable[object] | None
@@ -50,6 +61,7 @@ class Description(Generic[T_co]):
     __slots__ = ("_after", "_options", "_parts")
     _options: Options
     _parts: tuple[Any, ...]
+    """What to run: `(fn, args, kwargs)` for a `Task`, and `(argv, shell, stdin)` for a `Command`."""
     _after: tuple[object, ...]
 
     def _describe(self, parts: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -66,13 +78,19 @@ class Description(Generic[T_co]):
         return self._after
 
     if TYPE_CHECKING:
+        # A type checker cannot see the properties that are added below the class.
 
         def __getattr__(self, option: str) -> Any: ...
 
     def _given(self) -> dict[str, object]:
-        pairs = zip(Options._fields, self._options, NO_OPTIONS, strict=True)
-        given: dict[str, object] = {name: value for name, value, default in pairs if value != default}
-        return given | {"after": self._after} if self._after else given
+        """Return the options that differ from their defaults, as the constructor takes them."""
+        given: dict[str, object] = {}
+        for name, value, default in zip(Options._fields, self._options, NO_OPTIONS, strict=True):
+            if value != default:
+                given[name] = value
+        if self._after:
+            given["after"] = self._after
+        return given
 
     def _identity(self) -> tuple[object, ...]:
         return type(self), self._parts, self._options, self._after
@@ -82,15 +100,16 @@ class Description(Generic[T_co]):
 
     def __hash__(self) -> int:
         # Arguments need not be hashable, so they are left out.
-        return hash((self._parts[0], self._options))
+        fn_or_argv, _, _ = self._parts
+        return hash((fn_or_argv, self._options))
 
     def _show(self, *shown: str) -> str:
         options = (f"{name}={value!r}" for name, value in self._given().items())
         return f"{type(self).__name__}({', '.join([*shown, *options])})"
 
 
-for _index, _option in enumerate(Options._fields):
-    setattr(Description, _option, property(partial(lambda index, self: self._options[index], _index)))
+for _option in Options._fields:
+    setattr(Description, _option, property(attrgetter(f"_options.{_option}")))
 
 
 def _upstream(after: Any) -> tuple[object, ...]:
@@ -100,7 +119,7 @@ def _upstream(after: Any) -> tuple[object, ...]:
 
 
 def function_name(fn: object) -> str:
-    if type(fn) is FunctionType:
+    if type(fn) is FunctionType:  # the usual case, which is on every task's path
         return fn.__name__
     while isinstance(fn, partial):
         fn = fn.func
@@ -108,11 +127,10 @@ def function_name(fn: object) -> str:
 
 
 def _refuse_function(fn: object) -> NoReturn:
-    cure = (
-        "To run a program, use Command([...])."
-        if isinstance(fn, str | list | os.PathLike)
-        else "Pass the function itself, without calling it: Task(f, args=(...))."
-    )
+    if isinstance(fn, str | list | os.PathLike):
+        cure = "To run a program, use Command([...])."
+    else:
+        cure = "Pass the function itself, without calling it: Task(f, args=(...))."
     raise TypeError(f"Task needs a callable, but got {type(fn).__name__}. {cure}")
 
 
@@ -179,15 +197,18 @@ class Task(Description[T_co]):
 
     @property
     def fn(self) -> Callable[..., Any]:
-        return self._parts[0]  # type: ignore[no-any-return]
+        fn, _, _ = self._parts
+        return fn  # type: ignore[no-any-return]
 
     @property
     def args(self) -> tuple[Any, ...]:
-        return self._parts[1]  # type: ignore[no-any-return]
+        _, args, _ = self._parts
+        return args  # type: ignore[no-any-return]
 
     @property
     def kwargs(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._parts[2] or _NO_KWARGS)
+        _, _, kwargs = self._parts
+        return MappingProxyType(kwargs or _NO_KWARGS)
 
     def __reduce__(self) -> tuple[object, ...]:
         return partial(type(self), **self._given()), self._parts  # type: ignore[arg-type]
@@ -269,31 +290,43 @@ class Command(Description[T_co]):
 
     @property
     def argv(self) -> str | tuple[str, ...]:
-        return self._parts[0]  # type: ignore[no-any-return]
+        argv, _, _ = self._parts
+        return argv  # type: ignore[no-any-return]
 
     @property
     def shell(self) -> bool:
-        return self._parts[1]  # type: ignore[no-any-return]
+        _, shell, _ = self._parts
+        return shell  # type: ignore[no-any-return]
 
     @property
     def stdin(self) -> str | bytes | os.PathLike[str] | None:
-        return self._parts[2]  # type: ignore[no-any-return]
+        _, _, stdin = self._parts
+        return stdin  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[object, ...]:
         rebuild = partial(type(self), shell=self.shell, stdin=self.stdin, **self._given())  # type: ignore[arg-type]
         return rebuild, (self.argv,)
 
     def __repr__(self) -> str:
-        return self._show(repr(self.argv), *["shell=True"] * self.shell)
+        if self.shell:
+            return self._show(repr(self.argv), "shell=True")
+        return self._show(repr(self.argv))
 
 
 def exec_argv(command: Command[Any]) -> tuple[str, ...]:
     """Return what to execute. The items of a list stay text, also under a shell."""
     if isinstance(command.argv, str):
         return "/bin/sh", "-c", command.argv
-    return ("/bin/sh", "-c", shlex.join(command.argv)) if command.shell else command.argv
+    if command.shell:
+        return "/bin/sh", "-c", shlex.join(command.argv)
+    return command.argv
 
 
 def command_name(command: Command[Any]) -> str:
-    program = command.argv.split()[0].rstrip(";") if isinstance(command.argv, str) else command.argv[0]
-    return "sh" if program in _SHELL_WORDS or "=" in program else os.path.basename(program)
+    """Return a command's default name: its program's, or "sh" for a script that starts otherwise."""
+    argv = command.argv
+    program = argv.split()[0].rstrip(";") if isinstance(argv, str) else argv[0]
+    is_assignment = "=" in program
+    if program in _SHELL_WORDS or is_assignment:
+        return "sh"
+    return os.path.basename(program)

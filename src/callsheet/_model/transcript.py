@@ -1,4 +1,9 @@
-"""An attempt's output, bounded: the head and the tail of each stream, with the gap marked."""
+"""An attempt's output, bounded: the head and the tail of each stream, with the gap marked.
+
+A task may write without end, and the application's memory must not follow it. The head and the tail are kept
+because they show how the task began and how it ended. Readers hold only offsets into the one copy, so a slow
+reader costs no memory and never holds the task up.
+"""
 
 from array import array
 from bisect import bisect_right
@@ -23,9 +28,11 @@ class _Stream:
         self._half = max(1, limit // 2)
         self._head = bytearray()
         self._tail = bytearray()
+        # For each chunk, the offset at which it ends and the time at which it came.
         self._ends = array("q")
         self._times = array("d")
         self.size = 0
+        """All that was written, including the gap."""
 
     @property
     def _tail_start(self) -> int:
@@ -40,10 +47,12 @@ class _Stream:
         self._times.append(time)
         if len(self._tail) > self._half:
             del self._tail[: -self._half]
+            # The chunks that lie in the gap can be forgotten, but for the first, which gives the gap a time.
             first = bisect_right(self._ends, len(self._head)) + 1
             last = bisect_right(self._ends, self._tail_start)
             if last - first > len(self._ends) // 2:  # rarely, so that appending stays cheap
-                del self._ends[first:last], self._times[first:last]
+                del self._ends[first:last]
+                del self._times[first:last]
 
     def text(self) -> str:
         if missing := self._tail_start - len(self._head):
@@ -51,13 +60,17 @@ class _Stream:
         return decode(self._head + self._tail)
 
     def last(self, size: int) -> str:
-        whole = self._tail_start == len(self._head)
-        return decode(((self._head[-size:] if whole else b"") + self._tail[-size:])[-size:])
+        """Return up to `size` bytes from the end, but none from before a gap."""
+        end = self._tail[-size:]
+        if self._tail_start == len(self._head):
+            end = self._head[-size:] + end
+        return decode(end[-size:])
 
     def read(self, offset: int, most: int) -> tuple[float, int, bytes | None]:
         """Return the time, end and bytes of the piece at `offset`; the bytes are None for the gap."""
-        mark = bisect_right(self._ends, offset)
-        time, end = self._times[mark], min(self._ends[mark], offset + most)
+        chunk = bisect_right(self._ends, offset)
+        time = self._times[chunk]
+        end = min(self._ends[chunk], offset + most)
         if offset < len(self._head):
             end = min(end, len(self._head))
             return time, end, bytes(self._head[offset:end])
@@ -75,7 +88,7 @@ class Transcript:
     def __init__(self, slots: tuple[Slot, ...], limit: int) -> None:
         self.slots = slots
         self.streams: dict[tuple[int, StreamName], _Stream] = {}
-        self._limit = limit // (2 * len(slots))
+        self._limit = limit // (2 * len(slots))  # each rank has two streams
 
     def append(self, rank: int, stream: StreamName, data: bytes, time: float) -> None:
         if (rank, stream) not in self.streams:
@@ -113,10 +126,16 @@ class Cursor:
         splitter = self._splitters.setdefault(key, LineSplitter(self._line_bytes))
         until = stream.size  # or a fast writer would keep the other streams from their turn
         while (offset := self._offsets.get(key, 0)) < until:
-            time, self._offsets[key], data = stream.read(offset, self._line_bytes)
-            gap = _gap(self._offsets[key] - offset)
-            for text in [*splitter.flush(), gap] if data is None else splitter.feed(data):
+            time, end, data = stream.read(offset, self._line_bytes)
+            self._offsets[key] = end
+            if data is None:
+                texts = splitter.flush()  # a line that the gap cuts short must not join what comes after it
+                texts.append(_gap(end - offset))
+            else:
+                texts = splitter.feed(data)
+            for text in texts:
                 yield Line(rank, host, name, time, text)
         if final:
             for text in splitter.flush():
-                yield Line(rank, host, name, stream.read(stream.size - 1, 1)[0], text)
+                time_of_last_byte, _, _ = stream.read(stream.size - 1, 1)
+                yield Line(rank, host, name, time_of_last_byte, text)

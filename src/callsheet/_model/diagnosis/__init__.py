@@ -1,1 +1,6 @@
-"""From the evidence about each rank to one root cause, and the words in which the user is told."""
+"""From the evidence about each rank to one root cause, and the words in which the user is told.
+
+`hints` picks a program's likeliest error out of its output. `evidence` turns all that is known about one rank
+into its `Failure`. `blame` compares the ranks' failures and chooses the root cause. `wording` makes a message
+and an exception of that verdict.
+"""

@@ -1,5 +1,11 @@
-"""Turning what is known about one rank into its `Failure`."""
+"""Turning what is known about one rank into its `Failure`.
 
+An exit status says little, so a failure leads with the best account that there is: an exception that the
+process itself reported, or else the likeliest error in its output, or else the last line of its stderr. This
+module looks at one rank alone. Comparing it with the others is left to `blame`.
+"""
+
+import re
 import signal
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +15,9 @@ from callsheet._model.facts import Exited, Inspected
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.packing import PackedError
 
-_OUR_SIGNALS = (-signal.SIGTERM, -signal.SIGKILL)
+FRAME = re.compile(r'File ".*", line \d+')
+# The exit codes of a process that was ended from outside.
+_TERMINATED = (-signal.SIGTERM, -signal.SIGKILL)
 
 
 class Evidence(NamedTuple):
@@ -17,8 +25,9 @@ class Evidence(NamedTuple):
 
     host: str
     exited: Exited
-    """With `stopped` decided."""
+    """The monitor has filled in `stopped`, if the backend left it open."""
     inspected: Inspected | None = None
+    """Where the rank was just before it was stopped."""
     hint: Hint | None = None
     stderr_tail: str = ""
     is_program: bool = False
@@ -33,11 +42,19 @@ class Evidence(NamedTuple):
 
     @property
     def error(self) -> PackedError | None:
+        """The exception that ended it."""
         return self.exited.problem.error if self.exited.problem else None
 
     @property
     def handling(self) -> PackedError | None:
+        """The exception that it was handling when it was stopped."""
         return self.inspected.handling if self.inspected else None
+
+
+def first_thread(stack: str) -> str:
+    """Return a stack without the other threads, which follow the one that runs the task."""
+    first, _, _ = stack.partition("\nThread ")
+    return first
 
 
 def succeeded(exited: Exited) -> bool:
@@ -48,76 +65,104 @@ def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
-def _blank(evidence: Evidence, kind: FailureKind, message: str) -> Failure:
-    code = evidence.exited.exit_code
-    killed = code is not None and code < 0
+def _plain_failure(evidence: Evidence, kind: FailureKind, message: str) -> Failure:
+    """Return a failure that says where the rank ran and how its process ended."""
+    exit_code = evidence.exited.exit_code
+    killed_by = None
+    if exit_code is not None and exit_code < 0:
+        killed_by = signal_name(-exit_code)
+        exit_code = None
     return Failure(
         kind,
         message,
         rank=evidence.rank,
         host=evidence.host,
-        exit_code=None if killed else code,
-        signal=signal_name(-code) if code and killed else None,
+        exit_code=exit_code,
+        signal=killed_by,
         stderr_tail=evidence.stderr_tail,
     )
 
 
 def with_error(failure: Failure, error: PackedError, lead: str = "") -> Failure:
-    type_name, message = error.links[0][:2]
+    """Give a failure an exception's message and traceback. A `lead` says what went wrong because of it."""
+    raised = error.links[0]
     if lead:
-        return replace(failure, message=f"{lead}: {type_name}: {message}", traceback=error.text)
-    return replace(failure, type_name=type_name, message=message, traceback=error.text)
+        return replace(failure, message=f"{lead}: {raised.type_name}: {raised.message}", traceback=error.text)
+    return replace(failure, type_name=raised.type_name, message=raised.message, traceback=error.text)
 
 
 def failure_of(evidence: Evidence) -> Failure | None:
-    exited, problem = evidence.exited, evidence.exited.problem
+    exited = evidence.exited
     if succeeded(exited):
         return None
     if _was_stopped(exited):
-        message = "stopped by the runtime" if exited.started else "stopped before it started"
-        if evidence.handling is not None:
-            message += " while handling {}: {}".format(*evidence.handling.links[0][:2])
-        return replace(_blank(evidence, FailureKind.STOPPED, message), traceback=evidence.stack)
+        return _stopped(evidence)
+    problem = exited.problem
     if problem is None or problem.kind in (FailureKind.EXITED, FailureKind.CRASHED):
         return _death(evidence)
-    failure = _blank(evidence, problem.kind, problem.message)
+    failure = _plain_failure(evidence, problem.kind, problem.message)
     if problem.error is None:
         return failure
-    return replace(with_error(failure, problem.error, problem.message), type_name=problem.error.links[0][0])
+    failure = with_error(failure, problem.error, lead=problem.message)
+    return replace(failure, type_name=problem.error.links[0].type_name)
 
 
 def _was_stopped(exited: Exited) -> bool:
+    """Whatever a rank does once it has been told to stop, even raising, counts as an effect of the stop."""
     if exited.problem and exited.problem.kind in (FailureKind.LOST, FailureKind.LAUNCH):
-        return False
+        return False  # no signal of ours causes these
     return bool(exited.stopped) or not exited.started
+
+
+def _stopped(evidence: Evidence) -> Failure:
+    message = "stopped by the runtime" if evidence.exited.started else "stopped before it started"
+    if evidence.handling is not None:
+        handled = evidence.handling.links[0]
+        message += f" while handling {handled.type_name}: {handled.message}"
+    return replace(_plain_failure(evidence, FailureKind.STOPPED, message), traceback=evidence.stack)
 
 
 def _death(evidence: Evidence) -> Failure:
     """Explain a process that exited or was killed, with the best that there is beyond its status."""
-    exited, hint = evidence.exited, evidence.hint
+    exited = evidence.exited
+    hint = evidence.hint
     code = exited.exit_code or 0
-    if code < 0:
-        known = -code in signal.valid_signals()
-        status = f"killed by {signal_name(-code)}" + (f" ({signal.strsignal(-code)})" if known else "")
-    else:
-        status = f"exited with code {code}" + ("" if evidence.is_program else " instead of returning")
-    if exited.problem and exited.problem.message:
-        status = f"{status}: {exited.problem.message}"
-    failure = _blank(evidence, FailureKind.CRASHED if code < 0 else FailureKind.EXITED, status)
-    failure = replace(failure, traceback=exited.stack)
-    incidental = exited.problem is not None and exited.problem.incidental
-    if evidence.error is not None and not (incidental and (hint or evidence.stderr_tail.strip())):
-        return with_error(failure, evidence.error)
-    if not evidence.is_program or code in _OUR_SIGNALS or (exited.problem and exited.problem.message):
+    status = _status(code, evidence.is_program)
+    explanation = exited.problem.message if exited.problem else ""
+    if explanation:
+        status = f"{status}: {explanation}"
+    kind = FailureKind.CRASHED if code < 0 else FailureKind.EXITED
+    failure = replace(_plain_failure(evidence, kind, status), traceback=exited.stack)
+
+    if evidence.error is not None:
+        incidental = exited.problem is not None and exited.problem.incidental
+        output_says_more = hint is not None or evidence.stderr_tail.strip()
+        if not (incidental and output_says_more):
+            return with_error(failure, evidence.error)
+
+    # The output is no guide to the death of a function, to one that came from outside, or to one that the
+    # backend has explained.
+    if not evidence.is_program or code in _TERMINATED or explanation:
         return failure
-    if code < 0:
-        return replace(failure, message=f"{status}, after: {_told(hint)}") if hint else failure
+    if kind is FailureKind.CRASHED:
+        # The signal stays first, since what was printed before a crash need not be its cause.
+        return replace(failure, message=f"{status}, after: {_hint_text(hint)}") if hint else failure
     if hint is not None:
         trace = hint.traceback or exited.stack
         return replace(failure, type_name=hint.type_name, message=hint.message, traceback=trace)
-    last_lines = evidence.stderr_tail.strip().splitlines()
-    return replace(failure, message=last_lines[-1].strip()) if last_lines else failure
+    if last_lines := evidence.stderr_tail.strip().splitlines():
+        return replace(failure, message=last_lines[-1].strip())
+    return failure
 
 
-def _told(hint: Hint) -> str:
+def _status(code: int, is_program: bool) -> str:
+    if code < 0:
+        status = f"killed by {signal_name(-code)}"
+        return f"{status} ({signal.strsignal(-code)})" if -code in signal.valid_signals() else status
+    if is_program:
+        return f"exited with code {code}"
+    return f"exited with code {code} instead of returning"
+
+
+def _hint_text(hint: Hint) -> str:
     return f"{hint.type_name}: {hint.message}" if hint.type_name else hint.message

@@ -1,6 +1,11 @@
-"""Finding a program's likeliest error while its output streams past.
+"""Finding a program's likeliest error, its *hint*, while its output streams past.
 
-The best hint so far is kept apart from the log, so neither later noise nor truncation can hide it.
+The end of a failed program's output is often noise from its shutdown, and the middle of a long output is not
+kept. So each line is weighed as it arrives, and the best so far is kept apart from the log, where neither
+later noise nor truncation can hide it.
+
+This runs on the application's loop for all that a command writes. A chunk is therefore first searched for a
+few keywords, and only one that could hold a better hint is cut into lines and read.
 """
 
 import re
@@ -14,12 +19,13 @@ _TRACEBACK_LINES = 200
 _HEADER = "Traceback (most recent call last):"
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_RANK_LABEL = re.compile(r"\[rank\d+\]: ?")
-_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*([A-Za-z_]\w*)(?:: (.*))?")
+_RANK_LABEL = re.compile(r"\[rank\d+\]: ?")  # torch puts this before each line of a traceback
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*(?P<type_name>[A-Za-z_]\w*)(?:: (?P<message>.*))?")
 _NAMED_LIKE_ERROR = re.compile(r"[A-Z]\w*(?:Error|Exception|Exit|Interrupt)|Exception")
 _TOP_FRAME = re.compile(r"in (?:<module>|_run_module_as_main)$")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_SIDELINE = re.compile(r"Exception ignored|Exception in thread|^Process \S+:$|^Error in atexit")
+# Python prints these above a traceback that does not end the main program.
+_SIDE_HEADING = re.compile(r"Exception ignored|Exception in thread|^Process \S+:$|^Error in atexit")
 _FATAL = re.compile(
     r"(?<![-\w])(?:fatal|panic(?:ked)?|segmentation fault|assertion .* failed)(?![-=\w])|what\(\):", re.I
 )
@@ -27,6 +33,7 @@ _ERROR = re.compile(r"(?i:^\W*error\b|(?:error|exception)(?: ?\[?\w*\d\]?)? ?[:!
 _TROUBLE = re.compile(
     r"\b(?:error|fail(?:ed|ure)|abort|not found|no such|denied|cannot|killed|invalid)", re.I
 )
+# Warnings and log chatter, "0 errors", and measurements such as "L2 error = 1.5e-3".
 _HARMLESS = re.compile(
     r"^(?:(?!error|fatal).){0,80}?(?:warn(?:ing)?|(?<![/\w])(?:info|debug))(?![./\w])"
     r"|\b(?:0|no) errors?\b|error\s*[=:]\s*[-+]?\d*\.\d",
@@ -35,22 +42,41 @@ _HARMLESS = re.compile(
 
 
 class Weight(IntEnum):
+    """How likely a hint is to be the reason for the program's failure."""
+
     TROUBLE = 1
+    """A line with a word such as "failed" or "denied"."""
     SIDE_TRACEBACK = 2
+    """A traceback from a thread, a child process, a finalizer or an exit handler."""
     ERROR = 3
+    """A line that is labelled as an error."""
     TRACEBACK = 4
+    """A traceback that starts below the top of the program, so one that was probably caught and logged."""
     FATAL = 5
+    """A line that says "fatal", "panic" or the like."""
     MAIN_TRACEBACK = 6
+    """A traceback that starts at the top of the program, as an uncaught exception's does."""
 
 
-# A line cannot be a hint of a weight, nor begin one, unless it has one of these words.
-_HINTS = {
-    Weight.TROUBLE: b"fail,abort,not found,no such,denied,cannot,killed,invalid".split(b","),
-    Weight.ERROR: b"error,exception,exit,interrupt".split(b","),
-    Weight.FATAL: b"fatal,panic,segmentation,assertion,what()".split(b","),
-    Weight.MAIN_TRACEBACK: [b"traceback"],
+_PLAIN_PATTERNS = ((_FATAL, Weight.FATAL), (_ERROR, Weight.ERROR), (_TROUBLE, Weight.TROUBLE))
+
+# Every hint has one of these words in its first line. Each is listed under the most that such a hint weighs.
+_KEYWORDS = {
+    Weight.TROUBLE: (
+        b"fail",
+        b"abort",
+        b"not found",
+        b"no such",
+        b"denied",
+        b"cannot",
+        b"killed",
+        b"invalid",
+    ),
+    Weight.ERROR: (b"error", b"exception", b"exit", b"interrupt"),
+    Weight.FATAL: (b"fatal", b"panic", b"segmentation", b"assertion", b"what()"),
+    Weight.MAIN_TRACEBACK: (b"traceback",),
 }
-_LONGEST_HINT = max(len(hint) for hints in _HINTS.values() for hint in hints)
+_LONGEST_KEYWORD = max(len(word) for words in _KEYWORDS.values() for word in words)
 
 
 class Hint(NamedTuple):
@@ -67,50 +93,65 @@ class HintFinder:
         self._splitter = LineSplitter(line_bytes)
         self._best: Hint | None = None
         self._overlap = b""
-        self._line_is_hinted = False  # perhaps, of the unfinished one
+        """The end of the last chunk, in case a keyword is split between two."""
+        self._keyword_in_open_line = False
+        """Whether the line that has not ended yet may hold a keyword."""
         self._previous = ""
+        """The last line, which can say where a traceback comes from."""
         self._frames: deque[str] | None = None
-        self._weight = Weight.TRACEBACK
+        """The lines of the traceback that is being read; None outside one."""
+        self._traceback_weight = Weight.TRACEBACK
         self._just_closed: Hint | None = None
+        """The traceback that ended on the last line."""
         self._chained_to: Hint | None = None
+        """The traceback that the next one is said to follow from."""
 
     def feed(self, data: bytes) -> None:
-        window = self._overlap + data.lower()
-        self._overlap = window[-_LONGEST_HINT:]
-        best = self._best.weight if self._best else 0
-        wanted = [hint for weight, hints in _HINTS.items() if weight > best for hint in hints]
-        # Looking for one letter is twenty times faster, and rules most hints out of a table of numbers.
-        hinted = any(hint[0] in window and hint[1] in window and hint in window for hint in wanted)
-        if (
-            hinted
-            or self._line_is_hinted
-            or self._frames is not None
-            or self._just_closed
-            or self._chained_to
-        ):
+        has_keyword = self._has_keyword(data)
+        in_traceback = self._frames is not None or self._just_closed or self._chained_to
+        if has_keyword or self._keyword_in_open_line or in_traceback:
             for line in self._splitter.feed(data):
                 self._read(line)
-            self._line_is_hinted = hinted or (self._line_is_hinted and b"\n" not in data)
-            return
-        # Nothing here can beat the best hint, so only its end matters, as context for what follows.
-        last_whole_line = data.rfind(b"\n", 0, max(0, data.rfind(b"\n")))
-        if last_whole_line >= 0:
-            self._splitter.flush()
-        self._previous = [self._previous, *self._splitter.feed(data[last_whole_line + 1 :])][-1]
+            if has_keyword:
+                self._keyword_in_open_line = True
+            elif b"\n" in data:
+                self._keyword_in_open_line = False
+        else:
+            self._skip(data)
 
     def finish(self) -> Hint | None:
         for line in self._splitter.flush():
             self._read(line)
         return self._best
 
+    def _has_keyword(self, data: bytes) -> bool:
+        """Whether a chunk has a word that could start a better hint than the best so far."""
+        window = self._overlap + data.lower()
+        self._overlap = window[-_LONGEST_KEYWORD:]
+        best = self._best.weight if self._best else 0
+        wanted = [word for weight, words in _KEYWORDS.items() if weight > best for word in words]
+        # Looking for one letter is twenty times faster, and rules most words out of a table of numbers.
+        return any(word[0] in window and word[1] in window and word in window for word in wanted)
+
+    def _skip(self, data: bytes) -> None:
+        """Pass over a chunk. Only its last whole line and what follows that can matter to the next one."""
+        last_newline = max(0, data.rfind(b"\n"))
+        newline_before = data.rfind(b"\n", 0, last_newline)
+        if newline_before >= 0:
+            self._splitter.flush()  # the line that was open ends in the part that is skipped
+        if lines := self._splitter.feed(data[newline_before + 1 :]):
+            self._previous = lines[-1]
+
     def _read(self, line: str) -> None:
         line = _RANK_LABEL.sub("", _COLOUR.sub("", line)).rstrip()
         if not line:
             return
-        closed, self._just_closed = self._just_closed, None
-        if line.endswith(_HEADER):
+        closed = self._just_closed
+        self._just_closed = None
+        if line.endswith(_HEADER):  # it may follow a progress bar on the same line
             self._frames = deque(maxlen=_TRACEBACK_LINES)
-            self._weight = Weight.SIDE_TRACEBACK if _SIDELINE.search(self._previous) else Weight.TRACEBACK
+            on_the_side = _SIDE_HEADING.search(self._previous)
+            self._traceback_weight = Weight.SIDE_TRACEBACK if on_the_side else Weight.TRACEBACK
         elif line.startswith(_CHAINED):
             self._chained_to = closed
         elif self._frames is None or not self._read_traceback(self._frames, line):
@@ -118,36 +159,53 @@ class HintFinder:
         self._previous = line
 
     def _read_traceback(self, frames: deque[str], line: str) -> bool:
+        """Take the next line of a traceback. Return False if it seems to be no part of it."""
         line = line.removeprefix("  | ")  # an exception group's margin
         if line.startswith(" "):
-            if not frames and self._weight is Weight.TRACEBACK and _TOP_FRAME.search(line):
-                self._weight = Weight.MAIN_TRACEBACK
-            if "in spawn_main" in line:
-                self._weight = Weight.SIDE_TRACEBACK
+            if not frames and self._traceback_weight is Weight.TRACEBACK and _TOP_FRAME.search(line):
+                self._traceback_weight = Weight.MAIN_TRACEBACK
+            if "in spawn_main" in line:  # a child that `multiprocessing` started
+                self._traceback_weight = Weight.SIDE_TRACEBACK
             frames.append(line)
             return True
         match = _EXCEPTION.fullmatch(line)
-        if not match or match[1].isupper() or not (match[1][0].isupper() or "." in line.split(":")[0]):
+        if not match or not _names_a_class(match):
+            # Another process wrote into the middle of it. Keep waiting for its last line, but not for ever.
             frames.append(line)
             if len(frames) == _TRACEBACK_LINES:
                 self._frames = None
-            return False  # another process wrote into the middle of it
-        hint = Hint(self._weight, match[1], match[2] or "", "\n".join([_HEADER, *frames, line]))
+            return False
+        text = "\n".join([_HEADER, *frames, line])
+        hint = Hint(self._traceback_weight, match["type_name"], match["message"] or "", text)
         if self._chained_to is not None and self._chained_to is self._best:
-            self._best = None
-        self._frames, self._chained_to, self._just_closed = None, None, hint
+            self._best = None  # of a chain, the last exception is the one that was raised
+        self._frames = None
+        self._chained_to = None
+        self._just_closed = hint
         self._consider(hint)
         return True
 
     def _read_plain(self, line: str) -> None:
-        if (match := _EXCEPTION.fullmatch(line)) and _NAMED_LIKE_ERROR.fullmatch(match[1]):
-            self._consider(Hint(Weight.ERROR, match[1], match[2] or ""))
-        elif not _HARMLESS.search(line) and not _SIDELINE.search(line):
-            for pattern, weight in (_FATAL, Weight.FATAL), (_ERROR, Weight.ERROR), (_TROUBLE, Weight.TROUBLE):
-                if pattern.search(line):
-                    self._consider(Hint(weight, None, line.strip()))
-                    return
+        match = _EXCEPTION.fullmatch(line)
+        if match and _NAMED_LIKE_ERROR.fullmatch(match["type_name"]):
+            self._consider(Hint(Weight.ERROR, match["type_name"], match["message"] or ""))
+            return
+        if _HARMLESS.search(line) or _SIDE_HEADING.search(line):
+            return
+        for pattern, weight in _PLAIN_PATTERNS:
+            if pattern.search(line):
+                self._consider(Hint(weight, None, line.strip()))
+                return
 
     def _consider(self, hint: Hint) -> None:
         if self._best is None or hint.weight > self._best.weight:
             self._best = hint
+
+
+def _names_a_class(match: re.Match[str]) -> bool:
+    """Tell "KeyError: ..." and "socket.timeout: ..." from labels such as "WARNING: ..." and "make: ..."."""
+    name = match["type_name"]
+    if name.isupper():
+        return False
+    before_the_colon, _, _ = match.string.partition(":")
+    return name[0].isupper() or "." in before_the_colon
