@@ -1,4 +1,8 @@
-"""The `callsheet` command. Each subcommand loads what it needs, so that all of them start quickly."""
+"""The `callsheet` command: its options and its help.
+
+Each subcommand's work is in the module of its name, which is imported only when it runs. So reading a record
+does not load the runtime, and `--help` loads neither.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,7 @@ _run = click.option("--run", type=_COUNT, metavar="N", help="Look at an earlier 
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[Record]:
+    """Open a record, and turn any trouble with it or with the output into a one-line error."""
     from callsheet._cli.text import one_line
     from callsheet._record.folder import RecordError
     from callsheet._record.reader import Record
@@ -33,12 +38,12 @@ def _opened(folder: Path) -> Iterator[Record]:
     try:
         with Record(folder.expanduser(), Settings().record_timeout) as record:
             yield record
-            sys.stdout.flush()
+            sys.stdout.flush()  # here, so that a failure to write is still caught
     except RecordError as error:
         raise click.ClickException(one_line(str(error))) from None
+    except BrokenPipeError:
+        raise  # click ends quietly, as it should after `| head`
     except OSError as error:
-        if isinstance(error, BrokenPipeError):
-            raise  # click ends quietly, as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries again as it exits
         raise click.ClickException(f"The output could not be written: {error.strerror}.") from None
 
@@ -50,6 +55,7 @@ def main() -> None:
 
     DIR is the folder given as Runtime(record=DIR) or as --record. TASK is a key, a name or an id.
     """
+    # Tasks' names and messages may hold characters that the terminal's encoding lacks.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

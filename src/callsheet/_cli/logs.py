@@ -1,4 +1,9 @@
-"""`callsheet logs`, and the end of a log for the other commands."""
+"""`callsheet logs`, and the end of a log for the other commands.
+
+A record keeps output in the pieces in which it arrived, and those may break anywhere. One rank's pieces are
+printed byte for byte, so that they can be piped on. Several ranks' are first made into whole lines, since
+they would otherwise run into each other.
+"""
 
 import sys
 import time
@@ -7,7 +12,7 @@ from collections import defaultdict
 from callsheet._model.lines import LineSplitter
 from callsheet._model.settings import KIB, Settings
 from callsheet._record.folder import RecordError
-from callsheet._record.reader import Record, Run, TaskRow
+from callsheet._record.reader import Record, TaskRow
 
 _FOLLOW_SECONDS = 0.2
 _TAIL_BYTES = 16 * KIB
@@ -22,12 +27,16 @@ class Labeller:
         self._splitters: dict[tuple[int, str], LineSplitter] = defaultdict(lambda: LineSplitter(limit))
 
     def feed(self, rank: int, stream: str, data: bytes) -> list[str]:
-        """Empty `data` ends the stream."""
+        """Return the lines that `data` completes. Empty `data` ends the stream."""
         splitter = self._splitters[rank, stream]
         return splitter.feed(data) if data else splitter.flush()
 
     def flush(self) -> list[tuple[int, str]]:
-        return [(rank, line) for (rank, _), each in self._splitters.items() for line in each.flush()]
+        """End every stream, and return the lines that had no ending, each with its rank."""
+        unfinished = []
+        for (rank, _), splitter in self._splitters.items():
+            unfinished += [(rank, line) for line in splitter.flush()]
+        return unfinished
 
 
 def labelled(rank: int, lines: list[str], label: str = "[rank {}] ") -> bytes:
@@ -37,53 +46,68 @@ def labelled(rank: int, lines: list[str], label: str = "[rank {}] ") -> bytes:
 
 def tail(record: Record, task: TaskRow, rank: int | None, count: int) -> list[str]:
     """Return the last attempt's last lines: one rank's, or else everyone's, labelled."""
-    chunks, room = [], _TAIL_BYTES
+    # Read backwards and only so far, since the whole log may be gigabytes.
+    newest_first = []
+    room = _TAIL_BYTES
     for piece in record.last_pieces(task, task.attempt, rank, _TAIL_PIECES):
         if piece.position is not None and piece.size > room:
             piece = piece._replace(position=piece.position + piece.size - room, size=room)
-        chunks.append((piece.rank, piece.stream, record.read(task, piece)))
-        if (room := room - len(chunks[-1][2])) <= 0:
+        data = record.read(task, piece)
+        newest_first.append((piece, data))
+        room -= len(data)
+        if room <= 0:
             break
+
     labeller = Labeller()
-    found = [(chunk[0], line) for chunk in reversed(chunks) for line in labeller.feed(*chunk)]
+    found = []
+    for piece, data in reversed(newest_first):
+        found += [(piece.rank, line) for line in labeller.feed(piece.rank, piece.stream, data)]
     found += labeller.flush()
-    return [f"[rank {who}] {line}" if rank is None else line for who, line in found[-count:]]
+    if rank is None:
+        return [f"[rank {writer}] {line}" for writer, line in found[-count:]]
+    return [line for _, line in found[-count:]]
 
 
 class _Printer:
     """Prints one attempt's output: labelled if it is several ranks', or else byte for byte."""
 
     def __init__(self, record: Record, attempt: int, rank: int | None, stream: str | None) -> None:
-        self._record, self._rank, self._stream = record, rank, stream
+        self._record = record
+        self._rank = rank
+        self._stream = stream
         self.attempt = attempt
         self._labeller = Labeller()
-        self._last = 0
+        self._last_piece = 0
 
     def catch_up(self, task: TaskRow, final: bool) -> None:
+        """Print what has been added since the last call; with `final`, also lines that have no ending."""
         out = sys.stdout.buffer
-        size = _size(self._record, task)
-        if self._rank is not None and size and self._rank >= size:
-            raise RecordError(f"{task.label!r} has no rank {self._rank}. Its last is rank {size - 1}.")
-        for piece in self._record.pieces(task, self.attempt, self._last):
-            self._last = piece.id
+        ranks = _rank_count(self._record, task)
+        if self._rank is not None and ranks and self._rank >= ranks:
+            raise RecordError(f"{task.label!r} has no rank {self._rank}. Its last is rank {ranks - 1}.")
+        for piece in self._record.pieces(task, self.attempt, after=self._last_piece):
+            self._last_piece = piece.id
             if self._rank in (None, piece.rank) and self._stream in (None, piece.stream):
                 data = self._record.read(task, piece)
-                if size > 1 and self._rank is None:
+                if ranks > 1 and self._rank is None:
                     data = labelled(piece.rank, self._labeller.feed(piece.rank, piece.stream, data))
                 out.write(data)
-        for rank, line in self._labeller.flush() if final else ():
-            out.write(labelled(rank, [line]))
+        if final:
+            for rank, line in self._labeller.flush():
+                out.write(labelled(rank, [line]))
         out.flush()
 
 
-def _size(record: Record, task: TaskRow) -> int:
+def _rank_count(record: Record, task: TaskRow) -> int:
     ranks = record.description(task).options.get("ranks", 1)
     return int(ranks) if isinstance(ranks, int) else sum(group["count"] for group in ranks)
 
 
-def _refreshed(record: Record, task: TaskRow) -> tuple[Run, TaskRow]:
+def _refreshed(record: Record, task: TaskRow) -> TaskRow:
+    """Read a task again. If it has been reused meanwhile, return the task that has its output."""
     run = record.run(task.run)
-    return record.source(run, record.task(run, task.id) or task)
+    _, source = record.source(run, record.task(run, task.id) or task)
+    return source
 
 
 def show_logs(
@@ -100,6 +124,7 @@ def show_logs(
         raise RecordError(f"{task.label!r} has no attempt {attempt}. Its last is attempt {task.attempt}.")
     printer = _Printer(record, attempt or task.attempt, rank, stream)
     while True:
+        # The state was read before the output is, so a task that has ended has nothing more to come.
         retried = printer.attempt < task.attempt
         final = retried or not follow or task.state not in ("NEW", "RUNNING")
         printer.catch_up(task, final)
@@ -109,4 +134,4 @@ def show_logs(
             return
         else:
             time.sleep(_FOLLOW_SECONDS)  # the writer may be on another host, which sends no notice
-            _, task = _refreshed(record, task)
+            task = _refreshed(record, task)

@@ -1,5 +1,10 @@
 "use strict";
-// What tasks wrote reaches the page only as text nodes, through `make` and `textContent`.
+// Draws the page from the data that report.py puts in it. It uses no library, so that the page is one file.
+//
+// `tasks` and `bars` are tables stored by column, so a `task` or a `bar` below is an index into each column.
+// A column of text holds indexes into `strings`, and a `state` is an index into `states`.
+//
+// What tasks wrote reaches the page only as text nodes, through `make` and `textContent`, and never as HTML.
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
@@ -25,7 +30,8 @@ function duration(seconds) {
   if (seconds === null) return "";
   if (seconds < 1) return `${+(seconds * 1000).toPrecision(3)} ms`;
   if (seconds < 120) return `${+seconds.toPrecision(3)} s`;
-  return seconds < 7200 ? `${+(seconds / 60).toFixed(1)} min` : `${+(seconds / 3600).toFixed(1)} h`;
+  if (seconds < 7200) return `${+(seconds / 60).toFixed(1)} min`;
+  return `${+(seconds / 3600).toFixed(1)} h`;
 }
 
 function bytes(size) {
@@ -73,7 +79,7 @@ function openTask(task) {
 
 function showSummary() {
   document.title = `${data.title} · callsheet report`;
-  for (const id of ["title", "command", "fate"]) byId(id).textContent = data[id];
+  for (const id of ["title", "command", "summary"]) byId(id).textContent = data[id];
   byId("notes").append(...data.notes.map((note) => make("p", {}, note)));
   const card = (value, what) => byId("counts").append(make("div", { className: "card" }, make("b", {}, value), what));
   card(number(tasks.id.length), "tasks");
@@ -87,11 +93,14 @@ function showSummary() {
   card(bytes(tasks.memory.reduce((most, each) => Math.max(most, each), 0)), "highest peak memory");
 }
 
-// The timeline
+// The timeline. It is a canvas, since an element for each of 100,000 bars would be too slow.
 
 function showTimeline() {
-  const canvas = byId("timeline"), pen = canvas.getContext("2d");
+  const canvas = byId("timeline");
+  const pen = canvas.getContext("2d");
+  // In pixels: the hosts' names on the left, the axis below, all rows together, and a bar that must be seen.
   const GUTTER = 150, AXIS = 22, TALLEST = 560, LEAST_MARK = 3;
+  // The steps of the axis from one second up, in seconds.
   const TICKS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400, 604800];
   const hosts = [];
   let rows = 0;
@@ -109,24 +118,34 @@ function showTimeline() {
     name,
     members: bars.state.flatMap((state, bar) => (states[state] === name ? [bar] : [])),
   }));
-  let [from, to] = whole, shown, rowHeight, width, height, dragFrom = null;
+  let [from, to] = whole; // the times in view
+  let shown, rowHeight, width, height; // the hosts in view and the sizes, which `draw` sets
+  let dragFrom = null;
   const xOf = (time) => GUTTER + ((time - from) / (to - from)) * (width - GUTTER);
   const timeAt = (x) => from + ((Math.min(Math.max(x, GUTTER), width) - GUTTER) / (width - GUTTER)) * (to - from);
   const yOf = (row) => (row - shown[0].first) * rowHeight;
 
+  // Return a bar's left, top, width and height, at least `least` pixels wide; null if it is out of view.
   function box(bar, least) {
-    const y = yOf(bars.row[bar]), left = Math.max(GUTTER, xOf(bars.start[bar]));
+    const y = yOf(bars.row[bar]);
+    const left = Math.max(GUTTER, xOf(bars.start[bar]));
     if (end(bar) < from || bars.start[bar] > to || y < 0 || y >= height - 1e-6) return null;
-    const span = Math.min(width, xOf(end(bar))) - left, gap = rowHeight >= 6 ? 2 : 0;
+    const span = Math.min(width, xOf(end(bar))) - left;
+    const gap = rowHeight >= 6 ? 2 : 0;
     const wide = Math.max(least, span > 3 ? span - 1 : span);
     return [Math.min(left, width - wide), y + gap / 2, wide, Math.max(Math.min(least, 3), rowHeight - gap)];
   }
 
   function drawAxis(colour) {
-    const rough = ((to - from) * 100) / (width - GUTTER), power = 10 ** Math.floor(Math.log10(rough));
-    const step = (rough < 1 ? [1, 2, 5, 10].map((n) => n * power) : TICKS).find((n) => n >= rough) ?? rough;
+    // Take the first round step that puts the ticks at least 100 pixels apart.
+    const rough = ((to - from) * 100) / (width - GUTTER);
+    const power = 10 ** Math.floor(Math.log10(rough));
+    const roundSteps = rough < 1 ? [1, 2, 5, 10].map((n) => n * power) : TICKS;
+    const step = roundSteps.find((n) => n >= rough) ?? rough;
     const digits = Math.max(0, -Math.floor(Math.log10(step)));
-    const [unit, name] = step >= 3600 ? [3600, "h"] : step >= 60 ? [60, "min"] : [1, "s"];
+    let [unit, name] = [1, "s"];
+    if (step >= 3600) [unit, name] = [3600, "h"];
+    else if (step >= 60) [unit, name] = [60, "min"];
     pen.textAlign = "center";
     for (let tick = Math.ceil(from / step); tick * step <= to; tick++) {
       const x = Math.round(xOf(tick * step));
@@ -138,7 +157,7 @@ function showTimeline() {
   }
 
   function drawHosts(colour) {
-    let room = 0;
+    let nextLabelAt = 0; // a name is left out if it would overlap the one above
     for (const host of shown) {
       const y = yOf(host.first), middle = y + Math.max(6, Math.min(rowHeight, 28) / 2);
       pen.fillStyle = colour("line");
@@ -146,7 +165,10 @@ function showTimeline() {
       pen.fillStyle = colour("ink");
       pen.textAlign = "left";
       const name = host.name.length > 14 ? `${host.name.slice(0, 13)}…` : host.name;
-      if (y >= room) pen.fillText(name, 0, middle), (room = y + 13);
+      if (y >= nextLabelAt) {
+        pen.fillText(name, 0, middle);
+        nextLabelAt = y + 13;
+      }
       pen.fillStyle = colour("quiet");
       pen.textAlign = "right";
       for (let core = 0; rowHeight >= 12 && core < host.cores; core++) {
@@ -168,7 +190,7 @@ function showTimeline() {
     drawAxis(colour);
     drawHosts(colour);
     for (const { name, members } of layers) {
-      const reached = new Float32Array(rows);
+      const reached = new Float32Array(rows); // how far to the right each row has been painted
       pen.fillStyle = colour(name);
       for (const bar of members) {
         const rect = box(bar, name === "DONE" ? 1 : LEAST_MARK);
@@ -250,7 +272,10 @@ function causeCard(cause, index) {
     members.append(make("button", { onclick: (event) => choose(task, event.target) }, name));
   }
   if (cause.tasks.length > MEMBERS_SHOWN) {
-    const onclick = () => (listOnly(cause.tasks), byId("matches").scrollIntoView());
+    const onclick = () => {
+      listOnly(cause.tasks);
+      byId("matches").scrollIntoView();
+    };
     members.append(make("button", { onclick }, `List all ${number(cause.tasks.length)}`));
   }
   choose(cause.tasks[0], members.firstChild);
@@ -316,7 +341,9 @@ function showTable() {
   for (const column of COLUMNS) {
     const cell = make("th", { className: column.numeric ? "number" : "" });
     function onclick() {
-      order = { column, sign: order?.column === column ? -order.sign : column.numeric ? -1 : 1 };
+      // Numbers start with the largest, and text with A. A second click turns the order round.
+      const firstSign = column.numeric ? -1 : 1;
+      order = { column, sign: order?.column === column ? -order.sign : firstSign };
       for (const each of byId("columns").children) each.ariaSort = null;
       cell.ariaSort = order.sign > 0 ? "ascending" : "descending";
       listOnly(listed);

@@ -1,4 +1,7 @@
-"""`callsheet status`."""
+"""`callsheet status`: how a run stands, as text or as JSON.
+
+The run is first read into a `Status`, which `why` and `report` use too, so that all three agree.
+"""
 
 import dataclasses
 import json
@@ -9,12 +12,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import click
+from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from callsheet._cli import text
 from callsheet._cli.causes import Cause, causes_of
-from callsheet._cli.text import counted, lines, one_line, styled
+from callsheet._cli.text import counted, first_line, lines, one_line, styled
 from callsheet._model.failures import FailureKind
 from callsheet._record.reader import Record, Run
 from callsheet._record.resuming import summary
@@ -28,28 +32,41 @@ _MESSAGE_COLUMNS = 300
 class Status(NamedTuple):
     run: Run
     runs: int
+    """How many the record has."""
     states: Counter[str]
     reused: int
     reasons: Counter[str]
+    """Why tasks with a key had to run."""
     causes: list[Cause]
     changed: list[str]
+    """The functions and variables whose change made tasks run again."""
 
     @classmethod
     def read(cls, record: Record, number: int | None) -> "Status":
         run = record.run(number)
-        return cls(run, len(record.runs()), *record.tally(run), causes_of(record, run), record.changes(run))
+        runs = len(record.runs())
+        states, reused, reasons = record.tally(run)
+        return cls(run, runs, states, reused, reasons, causes_of(record, run), record.changes(run))
+
+    def title(self) -> str:
+        return f"Run {self.run.id} of {self.runs}" if self.runs > 1 else f"Run {self.run.id}"
 
     def counts(self) -> Text:
-        parts = [
-            Text(f"{count:,} {'waiting' if state == 'NEW' else state.lower()}", text.COLOURS.get(state, ""))
-            for state, count in self.states.items()
-            if count
-        ]
-        return Text.assemble(counted(self.states.total(), "task"), ": " * bool(parts), Text(", ").join(parts))
+        parts = []
+        for state, count in self.states.items():
+            if count:
+                word = "waiting" if state == "NEW" else state.lower()
+                parts.append(Text(f"{count:,} {word}", text.COLOURS.get(state, "")))
+        total = counted(self.states.total(), "task")
+        if not parts:
+            return Text(total)
+        return Text.assemble(total, ": ", Text(", ").join(parts))
 
     def resumption(self) -> str:
-        told = summary(self.reused, self.reasons, self.changed)
-        return f"Resumed: {told}." if self.reused or self.reasons else ""
+        """Return a sentence on what was reused, or nothing for a run that resumed no other."""
+        if not (self.reused or self.reasons):
+            return ""
+        return f"Resumed: {summary(self.reused, self.reasons, self.changed)}."
 
     def as_json(self) -> dict[str, object]:
         run = self.run._asdict() | {"state": self.run.state}
@@ -74,29 +91,35 @@ class Status(NamedTuple):
 
 
 def describe_cause(cause: Cause) -> Text:
-    headline = str(cause.failure).partition("\n")[0]
-    if cause.failure.kind is FailureKind.DEPENDENCY and len(cause.tasks) > 1:  # each may have another
+    count = len(cause.tasks)
+    headline = first_line(cause.failure)
+    if cause.failure.kind is FailureKind.DEPENDENCY and count > 1:
+        # Each task may have another dependency, so say whose this one is.
         headline = f"for {one_line(cause.tasks[0].label)}, {headline[0].lower()}{headline[1:]}"
-    headline = headline[:_MESSAGE_COLUMNS] + "..." * (len(headline) > _MESSAGE_COLUMNS)
+    if len(headline) > _MESSAGE_COLUMNS:
+        headline = f"{headline[:_MESSAGE_COLUMNS]}..."
     names = ", ".join(one_line(task.label) for task in cause.tasks[:_NAMES_SHOWN])
-    more = len(cause.tasks) - _NAMES_SHOWN
-    return lines(
-        Text.assemble((f"{len(cause.tasks):,} x {cause.failure.kind}: ", "red"), styled(headline, "bold")),
-        *[styled(f"    {cause.place}", "dim")] * bool(cause.place),
-        f"    {names}" + f" and {more:,} more" * (more > 0),
-    )
+    if count > _NAMES_SHOWN:
+        names += f" and {count - _NAMES_SHOWN:,} more"
+
+    parts = [Text.assemble((f"{count:,} x {cause.failure.kind}: ", "red"), styled(headline, "bold"))]
+    if cause.place:
+        parts.append(styled(f"    {cause.place}", "dim"))
+    return lines(*parts, f"    {names}")
 
 
 def _render(record: Record, status: Status) -> Text:
-    run, causes = status.run, status.causes
-    title = f"Run {run.id}" + f" of {status.runs}" * (status.runs > 1)
+    run = status.run
+    causes = status.causes
     parts: list[Text | str] = [
-        Text.assemble((f"{title}: ", "bold"), one_line(shlex.join(run.argv))),
-        text.fate(run),
+        Text.assemble((f"{status.title()}: ", "bold"), one_line(shlex.join(run.argv))),
+        text.run_summary(run),
         status.counts(),
-        *[status.resumption()] * bool(status.resumption()),
-        *[styled(run.problem or "", "yellow")] * bool(run.problem),
     ]
+    if resumption := status.resumption():
+        parts.append(resumption)
+    if run.problem:
+        parts.append(styled(run.problem, "yellow"))
     for cause in causes[:_CAUSES_SHOWN]:
         parts += "", describe_cause(cause)
     if len(causes) > _CAUSES_SHOWN:
@@ -107,6 +130,7 @@ def _render(record: Record, status: Status) -> Text:
 
 
 def _updates(record: Record, status: Status) -> Iterator[Status]:
+    """Yield the status at intervals while the run is live, and once more when it has ended."""
     while status.run.live:
         yield status
         time.sleep(_WATCH_SECONDS)  # the writer may be on another host, which sends no notice
@@ -116,19 +140,32 @@ def _updates(record: Record, status: Status) -> Iterator[Status]:
 
 def show_status(record: Record, number: int | None, as_json: bool, watch: bool) -> None:
     record.verify()
-    status, console = Status.read(record, number), text.console()
-    if as_json:
-        for each in _updates(record, status) if watch else [status]:
-            click.echo(json.dumps(each.as_json(), indent=None if watch else 2))
-        return
-    if watch and console.is_interactive:
-        with Live(console=console, auto_refresh=False, transient=True) as live:
-            for status in _updates(record, status):  # noqa: B020
-                live.update(_render(record, status), refresh=True)
-    elif watch:
-        shown = None
-        for status in _updates(record, status):  # noqa: B020
-            if status.run.live and status.states != shown:
-                shown = status.states
-                console.print(status.counts())
-    console.print(_render(record, status))
+    status = Status.read(record, number)
+    if as_json and watch:
+        for update in _updates(record, status):
+            click.echo(json.dumps(update.as_json()))
+    elif as_json:
+        click.echo(json.dumps(status.as_json(), indent=2))
+    else:
+        console = text.console()
+        if watch:
+            follow = _redraw_until_the_end if console.is_interactive else _print_counts_until_the_end
+            status = follow(record, status, console)
+        console.print(_render(record, status))
+
+
+def _redraw_until_the_end(record: Record, status: Status, console: Console) -> Status:
+    with Live(console=console, auto_refresh=False, transient=True) as live:
+        for latest in _updates(record, status):
+            live.update(_render(record, latest), refresh=True)
+    return latest
+
+
+def _print_counts_until_the_end(record: Record, status: Status, console: Console) -> Status:
+    """A file or a pipe cannot be redrawn, so it gets a line whenever the counts change."""
+    shown = None
+    for latest in _updates(record, status):
+        if latest.run.live and latest.states != shown:
+            shown = latest.states
+            console.print(latest.counts())
+    return latest

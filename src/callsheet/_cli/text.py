@@ -1,4 +1,9 @@
-"""Wording, and printing what tasks wrote without letting it command the terminal."""
+"""Phrases that the commands share, and printing what tasks wrote without letting it command the terminal.
+
+A task's name, message or output can hold escape sequences that move the cursor or clear the screen. So text
+from a record goes through `harmless` before it is shown, as it does in `styled`, `lines` and `one_line`. Only
+`callsheet logs` passes bytes on as they are.
+"""
 
 import os
 import re
@@ -30,11 +35,18 @@ def console(stderr: bool = False) -> Console:
 
 
 def harmless(text: str) -> str:
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", _COLOUR_CODE.sub("", text))
+    """Drop colour codes, and spell out every other control character but tab and newline."""
+    plain = _COLOUR_CODE.sub("", text)
+    return _CONTROL.sub(lambda found: f"\\x{ord(found.group()):02x}", plain)
 
 
 def one_line(text: str) -> str:
     return harmless(text).replace("\n", "\\n")
+
+
+def first_line(value: object) -> str:
+    line, _, _ = str(value).partition("\n")
+    return line
 
 
 def styled(text: str, style: str = "") -> Text:
@@ -46,20 +58,28 @@ def lines(*parts: Text | str) -> Text:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def abridged(names: list[str], most: int) -> str:
+    """List the first few names, and show that there are more."""
+    shown = ", ".join(names[:most])
+    return f"{shown}, ..." if len(names) > most else shown
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.3g} ms" if seconds < 0.999 else "1.0 s"
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+    if seconds < 0.999:  # any more might be rounded to "1e+03 ms"
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    return str(timedelta(seconds=round(seconds)))
 
 
 def moment(when: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))
 
 
-def fate(run: Run) -> str:
+def run_summary(run: Run) -> str:
     """Say when and where a run began, and how it stands."""
     began = f"Started {moment(run.started)} on {run.host}"
     if run.live:
@@ -71,6 +91,10 @@ def fate(run: Run) -> str:
 
 def command_for(verb: str, record: Record, task: TaskRow) -> str:
     """Return a command line that can be pasted."""
-    earlier = ["--run", str(task.run)] if task.run != record.run().id else []
-    dashes = ["--"] * task.reference.startswith("-")
-    return one_line(shlex.join(["callsheet", verb, str(record.folder), *earlier, *dashes, task.reference]))
+    words = ["callsheet", verb, str(record.folder)]
+    if task.run != record.run().id:
+        words += ["--run", str(task.run)]
+    if task.reference.startswith("-"):
+        words.append("--")  # or the key would be read as an option
+    words.append(task.reference)
+    return one_line(shlex.join(words))

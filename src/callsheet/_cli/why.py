@@ -1,4 +1,8 @@
-"""`callsheet why`."""
+"""`callsheet why`: how one task ended, or the commonest way in which a run's tasks failed.
+
+The answer comes in paragraphs, the root cause first. A task that failed only because a dependency did is
+explained by the task where the trouble began, and a reused task by the one that computed its value.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -9,7 +13,7 @@ from rich.text import Text
 from callsheet._cli import text
 from callsheet._cli.logs import tail
 from callsheet._cli.status import Status, describe_cause
-from callsheet._cli.text import counted, duration, lines, one_line, styled
+from callsheet._cli.text import abridged, counted, duration, first_line, lines, one_line, styled
 from callsheet._model.diagnosis.wording import story
 from callsheet._model.failures import Failure
 from callsheet._record.reader import INTERRUPTED, AttemptRow, Record, Run, TaskRow
@@ -20,24 +24,30 @@ _CAUSES_SHOWN = 5
 
 
 def failure_story(task: TaskRow, failures: list[Failure], attempts: list[AttemptRow]) -> str:
-    last = attempts[-1] if attempts and attempts[-1].number == task.attempt else None
-    seconds = last.ended - last.started if last and last.started and last.ended else None
-    return story(one_line(task.name), failures, len(last.ranks) if last else None, seconds, task.attempt)
+    ranks = None
+    seconds = None
+    # The last attempt has no row if it never had a place to run.
+    if attempts and attempts[-1].number == task.attempt:
+        last = attempts[-1]
+        ranks = len(last.ranks)
+        if last.started and last.ended:
+            seconds = last.ended - last.started
+    return story(one_line(task.name), failures, ranks, seconds, task.attempt)
 
 
 def _standing(record: Record, run: Run, task: TaskRow) -> str:
     """Say how a task that has not failed stands."""
     if task.reused_from is not None:
         return f"is DONE without running: its value comes from run {task.reused_from}."
+    when = "while it ran" if task.started else "before it started"
     if task.state == INTERRUPTED:
-        when = "while it ran" if task.started else "before it started"
         return f"was interrupted {when}: its application was last seen {text.moment(run.seen)} on {run.host}."
     if task.state == "CANCELED":
-        return f"was canceled {'while it ran' if task.started else 'before it started'}."
+        return f"was canceled {when}."
     if task.state == "NEW":
         unfinished = (each for each in record.upstream(run, task) if each.state != "DONE")
         names = [one_line(each.label) for each in islice(unfinished, _NAMES_SHOWN + 1)]
-        awaited = ", ".join(names[:_NAMES_SHOWN]) + ", ..." * (len(names) > _NAMES_SHOWN)
+        awaited = abridged(names, _NAMES_SHOWN)
         return f"is waiting for {awaited or 'a place to run'}."
     return f"is {task.state}."
 
@@ -50,11 +60,10 @@ def _attempt(record: Record, task: TaskRow, attempt: AttemptRow) -> str:
         facts.append(f"for {duration(attempt.ended - attempt.started)}")
     if attempt.cpu_seconds is not None and attempt.peak_memory is not None:
         facts += f"CPU {duration(attempt.cpu_seconds)}", f"peak memory {decimal(attempt.peak_memory)}"
-    outcome = task.state.lower()
-    if (attempt.number < task.attempt or task.state != "CANCELED") and (
-        failures := record.failures(task, attempt.number)
-    ):
-        outcome = str(failures[0]).partition("\n")[0]
+    # The failures of the attempt that a cancellation ended only say that its ranks were stopped.
+    was_canceled = task.state == "CANCELED" and attempt.number >= task.attempt
+    failures = [] if was_canceled else record.failures(task, attempt.number)
+    outcome = first_line(failures[0]) if failures else task.state.lower()
     return f"Attempt {attempt.number} {', '.join(facts)}: {outcome}"
 
 
@@ -84,27 +93,40 @@ def _explain(record: Record, run: Run, task: TaskRow) -> Iterator[Text]:
         yield lines(styled(str(failures[0]), "bold red"), failure_story(task, failures, attempts))
     yield lines(*_facts(record, task, attempts))
 
-    several = any(len(attempt.ranks) > 1 for attempt in attempts)
-    rank = (failures[0].rank if failures else None) if several else 0
-    log = tail(record, task, rank, _LOG_LINES)
-    if several and not log:
-        rank, log = None, tail(record, task, None, _LOG_LINES)
-    if log:
-        title = f"The end of rank {rank}'s log" if several and rank is not None else "The end of its log"
-        title += f" (all of it: {text.command_for('logs', record, task)}):"
-        yield lines(styled(title, "bold"), *(f"  {line}" for line in log))
+    if log := _end_of_log(record, task, attempts, failures):
+        yield log
 
+    # Fixing the function changes its fingerprint, which would run its successful tasks again too.
     function, code, options = record.description(task)
     if failures and task.key and function and code and "version" not in options:
-        yield styled(
-            f"To edit {function} and keep the tasks that are done, give them version={code!r}.", "dim"
-        )
+        advice = f"To edit {function} and keep the tasks that are done, give them version={code!r}."
+        yield styled(advice, "dim")
+
+
+def _end_of_log(
+    record: Record, task: TaskRow, attempts: list[AttemptRow], failures: list[Failure]
+) -> Text | None:
+    """Of several ranks, show the log of the one at fault. If there is none or it was silent, show all."""
+    title = "The end of its log"
+    if any(len(attempt.ranks) > 1 for attempt in attempts):
+        culprit = failures[0].rank if failures else None
+        log = [] if culprit is None else tail(record, task, culprit, _LOG_LINES)
+        if log:
+            title = f"The end of rank {culprit}'s log"
+        else:
+            log = tail(record, task, None, _LOG_LINES)
+    else:
+        log = tail(record, task, 0, _LOG_LINES)
+    if not log:
+        return None
+    title += f" (all of it: {text.command_for('logs', record, task)}):"
+    return lines(styled(title, "bold"), *(f"  {line}" for line in log))
 
 
 def _explain_run(record: Record, status: Status) -> Iterator[Text]:
     run = status.run
     if not status.causes:
-        yield lines(f"No task of run {run.id} has failed.", text.fate(run), status.counts())
+        yield lines(f"No task of run {run.id} has failed.", text.run_summary(run), status.counts())
         cut_short = (task for task in record.tasks(run) if task.state == INTERRUPTED and task.started)
         if names := [one_line(task.label) for task in islice(cut_short, _NAMES_SHOWN)]:
             yield styled(f"Among those running when it was last seen: {', '.join(names)}")
@@ -112,14 +134,13 @@ def _explain_run(record: Record, status: Status) -> Iterator[Text]:
     first, *others = status.causes
     yield from _explain(record, run, first.tasks[0])
     if alike := first.tasks[1:]:
-        names = [one_line(task.label) for task in alike[:_NAMES_SHOWN]] + ["..."] * (
-            len(alike) > _NAMES_SHOWN
-        )
-        yield styled(f"{counted(len(alike), 'other task')} failed likewise: {', '.join(names)}")
+        names = [one_line(task.label) for task in alike[: _NAMES_SHOWN + 1]]
+        yield styled(f"{counted(len(alike), 'other task')} failed likewise: {abridged(names, _NAMES_SHOWN)}")
     if others:
-        more = len(others) - _CAUSES_SHOWN
-        shown = map(describe_cause, others[:_CAUSES_SHOWN])
-        yield lines(styled("Other causes:", "bold"), *shown, *[f"... and {more:,} more"] * (more > 0))
+        parts = [styled("Other causes:", "bold"), *map(describe_cause, others[:_CAUSES_SHOWN])]
+        if len(others) > _CAUSES_SHOWN:
+            parts.append(styled(f"... and {len(others) - _CAUSES_SHOWN:,} more"))
+        yield lines(*parts)
 
 
 def show_why(record: Record, name: str | None, number: int | None) -> None:

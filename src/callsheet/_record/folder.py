@@ -1,5 +1,13 @@
 """The files of a record, and what writers and readers both need to know of them.
 
+A record is a folder with one database, one lock, and for each run a file of output and a file of values.
+Those two only grow, and the database says which of their bytes belong to which task.
+
+**How they stay consistent.** There is one writer at a time, which holds the lock. It appends bytes first, and
+then commits the rows that point at them in one transaction. A writer that is killed can therefore leave bytes
+that no row points at, which are never read, and half a transaction, which SQLite undoes. If bytes are lost
+all the same, as with a host's power, a value fails its checksum and output is marked as missing.
+
 The database stays in SQLite's default rollback mode, with full syncing. Its faster WAL mode needs memory
 that all users of the file share, which a batch job and a login node do not have.
 """
@@ -20,7 +28,7 @@ APPLICATION_ID = int.from_bytes(b"call")
 DATABASE = "record.sqlite"
 LOCK = "record.lock"
 
-_FLOCK = struct.Struct("hhqqi0q")
+_FLOCK = struct.Struct("hhqqi0q")  # C's `struct flock`: type, whence, start, length and pid
 
 
 class RecordError(RuntimeError):
@@ -36,8 +44,11 @@ def values_file(folder: Path, run: int) -> Path:
 
 
 def is_part_of(folder: Path, path: Path) -> bool:
-    own = path.name.startswith((DATABASE, LOCK)) or path.match("output-*.log") or path.match("values-*.bin")
-    return own and path.parent == folder.resolve()
+    """Whether writing to a resolved path could harm the record."""
+    if path.parent != folder.resolve():
+        return False
+    # The prefix also covers SQLite's journal beside the database.
+    return path.name.startswith((DATABASE, LOCK)) or path.match("output-*.log") or path.match("values-*.bin")
 
 
 def storable(text: str) -> str:
@@ -46,6 +57,7 @@ def storable(text: str) -> str:
 
 
 def connect(folder: Path, mode: str, timeout: float) -> sqlite3.Connection:
+    """Open the database. Transactions are explicit, and another thread may take the connection over."""
     uri = f"{(folder / DATABASE).absolute().as_uri()}?mode={mode}"
     return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
 
@@ -56,6 +68,7 @@ def is_blank(folder: Path, database: sqlite3.Connection) -> bool:
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if (application, version, tables) == (0, 0, 0):
+        # Other files show that it once had rows. A new first run would append to what the old one wrote.
         if output_file(folder, 1).exists() or values_file(folder, 1).exists():
             raise damaged(folder, f"{DATABASE} is empty")
         return True
@@ -84,10 +97,13 @@ def explained(folder: Path, verb: str) -> Iterator[None]:
         name = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")  # absent for text that is not UTF-8
         if name == "SQLITE_NOTADB":
             raise RecordError(f"{folder / DATABASE} is damaged, or is not a callsheet record.") from None
+        # Our statements are fixed, so a plain error means that a table or a column is missing.
         if name.startswith("SQLITE_CORRUPT") or name == "SQLITE_ERROR":
             raise damaged(folder, error) from None
-        cure = " Read a copy of the folder that you may write to." * (name == "SQLITE_READONLY_ROLLBACK")
-        raise RecordError(f"The record in {folder} cannot be {verb}: {error}.{cure}") from None
+        message = f"The record in {folder} cannot be {verb}: {error}."
+        if name == "SQLITE_READONLY_ROLLBACK":  # a killed writer's half-made write has to be undone first
+            message += " Read a copy of the folder that you may write to."
+        raise RecordError(message) from None
 
 
 # The lock is of the kind that belongs to an open file: it can be tested without being taken, it tells two
@@ -125,4 +141,5 @@ def has_writer(folder: Path) -> bool:
             answer = fcntl.fcntl(file, F_OFD_GETLK, _whole_file(fcntl.F_RDLCK))
     except FileNotFoundError:
         return False
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+    conflicting_lock, *_ = _FLOCK.unpack(answer)
+    return bool(conflicting_lock != fcntl.F_UNLCK)

@@ -1,7 +1,13 @@
-"""Reading a record, live or not. Nothing here unpickles, and nothing here opens the stored values.
+"""Reading a record, live or not.
 
-A reader keeps the run from writing for as long as a query is open, so each one is brief and is read to
-its end before any row is handed on.
+Nothing here unpickles, or even opens the stored values, so it is safe to inspect a record from a stranger.
+
+A reader keeps the run from writing for as long as a query is open, so each one is brief and is read to its
+end before any row is handed on. Long results are read in pages. The price is that two queries may see a live
+run at two different moments.
+
+A killed run cannot write that it was killed. So INTERRUPTED is not stored: it is how an unfinished task is
+shown when its run has no writer.
 """
 
 import json
@@ -26,6 +32,11 @@ STATES = ("DONE", "FAILED", "CANCELED", INTERRUPTED, "RUNNING", "NEW")
 _PAGE = 2000
 _NAMES_COMPARED = 200
 _IDS_SHOWN = 5
+_LONGEST_ID = 18  # digits; more might not fit SQLite's integers
+
+
+# The fields of `Run`, `TaskRow`, `AttemptRow` and `Piece` name the columns that are read for them.
+# schema.sql says what each column holds.
 
 
 class Run(NamedTuple):
@@ -40,10 +51,13 @@ class Run(NamedTuple):
     hosts: dict[str, int]
     problem: str | None
     live: bool
+    """Whether its writer still holds the lock. This one is not a column."""
 
     @property
     def state(self) -> str:
-        return "running" if self.live else "interrupted" if self.ended is None else "finished"
+        if self.live:
+            return "running"
+        return "interrupted" if self.ended is None else "finished"
 
 
 class TaskRow(NamedTuple):
@@ -89,10 +103,13 @@ class Description(NamedTuple):
     options: dict[str, Any]
 
     def call(self, task: TaskRow) -> str:
+        """Return the task as it is shown: a function's call, or a command line."""
         return task.arguments if self.function is None else f"{self.function}({task.arguments})"
 
 
 class Piece(NamedTuple):
+    """Where some of a task's output lies in its run's output file."""
+
     id: int
     rank: int
     stream: str
@@ -100,17 +117,24 @@ class Piece(NamedTuple):
     size: int
 
 
+_RUN_COLUMNS = [field for field in Run._fields if field != "live"]
+_RUNS = f"SELECT {', '.join(_RUN_COLUMNS)} FROM runs ORDER BY id"
 _TASKS = f"SELECT {', '.join(TaskRow._fields)} FROM tasks"
+_TASK_ID_COLUMN = TaskRow._fields.index("id")
 _ATTEMPTS = f"SELECT {', '.join(AttemptRow._fields)} FROM attempts"
-# A key whose task failed may have been spawned again.
+# A key whose task failed may have been spawned again. ?1 is the run, and ?2 the key.
 _LAST_WITH_KEY = "id = (SELECT max(id) FROM tasks WHERE run = ?1 AND key = ?2)"
 _PIECES = f"SELECT {', '.join(Piece._fields)} FROM output WHERE run = ? AND task = ? AND attempt = ?"
 _FAILURE = "kind, message, rank, host, type_name, traceback, exit_code, signal, stderr_tail, suspect"
 
 
 class Record:
+    """An open record. Its methods raise `RecordError` for whatever is wrong with the files."""
+
     def __init__(self, folder: Path, timeout: float) -> None:
-        self.folder = folder = folder.parent if folder.name == files.DATABASE else folder
+        if folder.name == files.DATABASE:
+            folder = folder.parent
+        self.folder = folder
         with explained(folder, "read"):
             if not (folder / files.DATABASE).exists():
                 raise RecordError(_missing(folder))
@@ -133,43 +157,60 @@ class Record:
 
     def verify(self) -> None:
         """Look the whole database over, unless that would hold up a run."""
-        if not self._has_writer() and (finding := self._rows("PRAGMA quick_check(1)")[0][0]) != "ok":
+        if self._has_writer():
+            return
+        finding = self._value("PRAGMA quick_check(1)")
+        if finding != "ok":
             raise files.damaged(self.folder, finding)
 
     def runs(self) -> list[Run]:
+        # A run may end, or begin, while the rows are read. Asking for the lock both before and after keeps
+        # such a run from being taken for an interrupted one.
         locked = self._has_writer()
-        rows = self._rows(f"SELECT {', '.join(Run._fields[:-1])} FROM runs ORDER BY id")
-        locked = locked or self._has_writer()  # a run may have ended, or begun, while they were read
-        runs = [Run._make((*row, locked and row is rows[-1] and row[3] is None)) for row in rows]
-        return [run._replace(argv=self._json(run.argv), hosts=self._json(run.hosts)) for run in runs]
+        rows = self._rows(_RUNS)
+        locked = locked or self._has_writer()
+        runs = []
+        for row in rows:
+            run = Run._make((*row, False))
+            live = locked and row is rows[-1] and run.ended is None  # only the last can be the writer's
+            runs.append(run._replace(argv=self._json(run.argv), hosts=self._json(run.hosts), live=live))
+        return runs
 
     def run(self, number: int | None = None) -> Run:
         """Return a run; by default the last that is live or got as far as spawning a task."""
-        if not (runs := self.runs()):
+        runs = self.runs()
+        if not runs:
             raise RecordError(f"The record in {self.folder} is empty.")
-        if number is None:
-            number = runs[-1].id if runs[-1].live else self._rows("SELECT max(run) FROM tasks")[0][0]
+        last = runs[-1]
+        if number is None and not last.live:
+            number = self._value("SELECT max(run) FROM tasks")
+        if not number:
+            return last
         for run in runs:
-            if run.id == (number or runs[-1].id):
+            if run.id == number:
                 return run
-        raise RecordError(f"The record in {self.folder} has no run {number}. Its last is run {runs[-1].id}.")
+        raise RecordError(f"The record in {self.folder} has no run {number}. Its last is run {last.id}.")
 
     def tally(self, run: Run) -> tuple[Counter[str], int, Counter[str]]:
         """Return how many tasks are in each state, how many were reused, and why others had to run."""
-        states, reasons, reused = Counter(dict.fromkeys(STATES, 0)), Counter[str](), 0
+        states = Counter(dict.fromkeys(STATES, 0))
+        reasons = Counter[str]()
+        reused = 0
         query = "SELECT state, reason, count(*), count(reused_from) FROM tasks WHERE run = ? GROUP BY 1, 2"
-        for state, reason, count, among_them in self._rows(query, run.id):
+        for state, reason, count, reused_among_them in self._rows(query, run.id):
             states[_shown_state(state, run)] += count
-            reasons.update({reason: count} if reason else {})
-            reused += among_them
+            if reason:
+                reasons[reason] += count
+            reused += reused_among_them
         return states, reused, reasons
 
     def tasks(self, run: Run) -> Iterator[TaskRow]:
         query = f"{_TASKS} WHERE run = ? AND id > ? ORDER BY id"
-        return (_task(row, run) for row in self._pages(query, run.id, by=1))
+        return (_task(row, run) for row in self._pages(query, run.id, by=_TASK_ID_COLUMN))
 
     def task(self, run: Run, number: int) -> TaskRow | None:
-        return next(iter(self._tasks_where(run, "id = ?", number)), None)
+        found = self._tasks_where(run, "id = ?", number)
+        return found[0] if found else None
 
     def find(self, text: str, number: int | None = None) -> tuple[Run, TaskRow]:
         """Find a task by key, name or id: in the given run, or else in the last one that has it."""
@@ -177,7 +218,8 @@ class Record:
         text = storable(text)
         digits = text.removeprefix("id:")
         ways: list[tuple[str, object]] = [(_LAST_WITH_KEY, text), ("name = ?", text)]
-        ways += [("id = ?", int(digits))] if digits.isdecimal() and len(digits) < 19 else []
+        if digits.isdecimal() and len(digits) <= _LONGEST_ID:
+            ways.append(("id = ?", int(digits)))
         for run in runs:
             for condition, value in ways:
                 if found := self._tasks_where(run, condition, value):
@@ -192,7 +234,10 @@ class Record:
 
     def descriptions(self, run: Run) -> dict[int, Description]:
         query = "SELECT id, function, code, options FROM descriptions WHERE run = ? AND id > ? ORDER BY id"
-        return {row[0]: Description(row[1], row[2], self._json(row[3])) for row in self._pages(query, run.id)}
+        return {
+            description_id: Description(function, code, self._json(options))
+            for description_id, function, code, options in self._pages(query, run.id)
+        }
 
     def changes(self, run: Run, task: TaskRow | None = None) -> list[str]:
         """Return the functions and variables whose change made a task, or any of a run's, run again."""
@@ -200,27 +245,32 @@ class Record:
             return []
         low, high = (0, sys.maxsize) if task is None else (task.id, task.id)
         query = "SELECT DISTINCT names FROM changes WHERE run = ? AND task BETWEEN ? AND ?"
-        return list(
-            dict.fromkeys(name for row in self._rows(query, run.id, low, high) for name in self._json(row[0]))
-        )
+        changed = []
+        for (names,) in self._rows(query, run.id, low, high):
+            changed += self._json(names)
+        return list(dict.fromkeys(changed))
 
     def why_not_reused(self, run: Run, task: TaskRow) -> str:
-        names = listed(self.changes(run, task)) if task.reason in (Reason.CODE, Reason.VARIABLES) else ""
-        return phrase(task.reason or "") + f": {names}" * bool(names)
+        reason = phrase(task.reason or "")
+        if task.reason in (Reason.CODE, Reason.VARIABLES) and (names := listed(self.changes(run, task))):
+            return f"{reason}: {names}"
+        return reason
 
     def attempts(self, task: TaskRow) -> list[AttemptRow]:
         rows = self._rows(f"{_ATTEMPTS} WHERE run = ? AND task = ? ORDER BY number", task.run, task.id)
-        return [AttemptRow._make((*row[:4], self._json(row[4]), *row[5:])) for row in rows]
+        return [attempt._replace(ranks=self._json(attempt.ranks)) for attempt in map(AttemptRow._make, rows)]
 
     def all_attempts(self, run: Run) -> Iterator[AttemptRow]:
+        # This is `_pages`, for an order that takes two columns.
         query = f"{_ATTEMPTS} WHERE run = ? AND (task, number) > (?, ?) ORDER BY task, number LIMIT {_PAGE}"
-        last, places = (0, 0), dict[str, Any]()
-        while rows := self._rows(query, run.id, *last):
-            last = rows[-1][:2]
-            for row in rows:
-                if row[4] not in places:
-                    places[row[4]] = self._json(row[4])
-                yield AttemptRow._make((*row[:4], places[row[4]], *row[5:]))
+        after = (0, 0)
+        parsed: dict[str, Any] = {}  # most attempts have the same few placements
+        while rows := self._rows(query, run.id, *after):
+            for task, number, started, ended, ranks, cpu_seconds, peak_memory in rows:
+                if ranks not in parsed:
+                    parsed[ranks] = self._json(ranks)
+                yield AttemptRow(task, number, started, ended, parsed[ranks], cpu_seconds, peak_memory)
+                after = (task, number)
 
     def failures(self, task: TaskRow, attempt: int) -> list[Failure]:
         """Return an attempt's failures, root cause first."""
@@ -231,24 +281,27 @@ class Record:
 
     def root_causes(self, run: Run) -> Iterator[tuple[TaskRow, Failure]]:
         """Yield each FAILED task with its root cause."""
+        # CROSS JOIN makes SQLite start from the failures, which are usually far fewer than the tasks.
         query = (
             f"SELECT {', '.join(f't.{field}' for field in TaskRow._fields)}, {_FAILURE} "
             "FROM failures f CROSS JOIN tasks t ON (t.run, t.id, t.attempt) = (f.run, f.task, f.attempt) "
             "WHERE f.run = ? AND f.task > ? AND position = 0 AND state = 'FAILED' ORDER BY f.task"
         )
         width = len(TaskRow._fields)
-        return (
-            (TaskRow._make(row[:width]), self._failure(row[width:]))
-            for row in self._pages(query, run.id, by=1)
-        )
+        for row in self._pages(query, run.id, by=_TASK_ID_COLUMN):
+            yield TaskRow._make(row[:width]), self._failure(row[width:])
 
     def upstream(self, run: Run, task: TaskRow) -> Iterator[TaskRow]:
         query = "SELECT upstream FROM dependencies WHERE run = ? AND task = ? AND upstream > ? ORDER BY 1"
-        return filter(None, (self.task(run, row[0]) for row in self._pages(query, run.id, task.id)))
+        for (upstream_id,) in self._pages(query, run.id, task.id):
+            if upstream := self.task(run, upstream_id):
+                yield upstream
 
     def source(self, run: Run, task: TaskRow) -> tuple[Run, TaskRow]:
         """Return the task that really ran: for a reused one, that of an earlier run."""
-        return (run, task) if task.reused_from is None else self.find(task.key or "", task.reused_from)
+        if task.reused_from is None:
+            return run, task
+        return self.find(task.key or "", task.reused_from)
 
     def pieces(self, task: TaskRow, attempt: int, after: int = 0) -> Iterator[Piece]:
         rows = self._pages(f"{_PIECES} AND id > ? ORDER BY id", task.run, task.id, attempt, after=after)
@@ -259,13 +312,15 @@ class Record:
         query = f"{_PIECES} AND rank = coalesce(?, rank) ORDER BY id DESC LIMIT ?"
         return list(map(Piece._make, self._rows(query, task.run, task.id, attempt, rank, count)))
 
-    def talkers(self, run: Run) -> set[int]:
+    def tasks_with_output(self, run: Run) -> set[int]:
         """Return the ids of the tasks that wrote anything."""
         query = "SELECT DISTINCT task FROM output WHERE run = ? AND task > ? ORDER BY task"
-        return {row[0] for row in self._pages(query, run.id)}
+        return {task_id for (task_id,) in self._pages(query, run.id)}
 
     def read(self, task: TaskRow, piece: Piece) -> bytes:
-        data, path = b"", files.output_file(self.folder, task.run)
+        """Return a piece's bytes, with a line in place of any that the record lacks."""
+        data = b""
+        path = files.output_file(self.folder, task.run)
         with explained(self.folder, "read"):
             if piece.position is not None and path.exists():
                 with path.open("rb", buffering=0) as file:  # opened anew, to see what another host has added
@@ -275,7 +330,7 @@ class Record:
         return data
 
     def _find_roughly(self, text: str, run: Run) -> tuple[Run, TaskRow]:
-        """The same letters may be composed in two ways, which look alike and are typed alike."""
+        """Find a name that differs only in how its accents are encoded, or else suggest the nearest ones."""
         wanted = unicodedata.normalize("NFC", text)
         names: dict[str, None] = {}
         for task in self.tasks(run):
@@ -283,6 +338,7 @@ class Record:
                 if unicodedata.normalize("NFC", name) == wanted:
                     return self.find(name, run.id)
                 names[name] = None
+        # difflib is slow over a large run's names, so it gets only those that share the most letter pairs.
         pairs = {wanted[at : at + 2] for at in range(len(wanted))}
         likely = nlargest(_NAMES_COMPARED, names, key=lambda name: sum(pair in name for pair in pairs))
         near = get_close_matches(wanted, likely) or [name for name in likely if wanted in name][:3]
@@ -290,13 +346,15 @@ class Record:
         raise RecordError(f"There is no task {text!r} in {self.folder}. {hint}")
 
     def _tasks_where(self, run: Run, condition: str, value: object) -> list[TaskRow]:
+        """Return enough of the tasks to list some and see that there are more, the failed ones first."""
         query = f"{_TASKS} WHERE run = ? AND {condition} ORDER BY state != 'FAILED' LIMIT {_IDS_SHOWN + 1}"
         return [_task(row, run) for row in self._rows(query, run.id, value)]
 
     def _failure(self, row: tuple[Any, ...]) -> Failure:
-        if row[0] not in FailureKind.__members__.values():
-            raise files.damaged(self.folder, f"{row[0]!r} is not a kind of failure")
-        return Failure(FailureKind(row[0]), *row[1:-1], suspect=bool(row[-1]))  # type: ignore[misc]
+        kind, *details, suspect = row
+        if kind not in FailureKind.__members__.values():
+            raise files.damaged(self.folder, f"{kind!r} is not a kind of failure")
+        return Failure(FailureKind(kind), *details, suspect=bool(suspect))  # type: ignore[misc]
 
     def _json(self, text: Any) -> Any:
         try:
@@ -312,8 +370,16 @@ class Record:
         with explained(self.folder, "read"):
             return self._database.execute(query, values).fetchall()
 
+    def _value(self, query: str) -> Any:
+        [(value,)] = self._rows(query)
+        return value
+
     def _pages(self, query: str, *values: object, by: int = 0, after: int = 0) -> Iterator[Any]:
-        """The query's last parameter is a bound on column `by`, in whose order it goes."""
+        """Yield a query's rows, a page at a time.
+
+        The query must be ordered by its column number `by`, and its last parameter must be a lower bound on
+        that column. Each page starts after the last row of the one before.
+        """
         while rows := self._rows(f"{query} LIMIT {_PAGE}", *values, after):
             yield from rows
             after = rows[-1][by]
@@ -325,20 +391,22 @@ def _shown_state(state: str, run: Run) -> str:
 
 def _task(row: tuple[Any, ...], run: Run) -> TaskRow:
     task = TaskRow._make(row)
-    return task if (state := _shown_state(task.state, run)) == task.state else task._replace(state=state)
+    state = _shown_state(task.state, run)
+    return task if state == task.state else task._replace(state=state)
 
 
 def _only(found: list[TaskRow], text: str) -> TaskRow:
     if len(found) > 1:
         some = ", ".join(f"{task.reference!r} ({task.state})" for task in found[:_IDS_SHOWN])
-        more = ", ..." * (len(found) > _IDS_SHOWN)
+        more = ", ..." if len(found) > _IDS_SHOWN else ""
         raise RecordError(f"Several tasks are named {text!r}. Give one of {some}{more}.")
     return found[0]
 
 
 def _missing(folder: Path) -> str:
     if not folder.is_dir():
-        return f"There is no record in {folder}: {'it is a file' if folder.exists() else 'no such folder'}."
+        reason = "it is a file" if folder.exists() else "no such folder"
+        return f"There is no record in {folder}: {reason}."
     inner = next(folder.glob(f"*/{files.DATABASE}"), None)
     hint = f" Did you mean {inner.parent}?" if inner else ""
     return f"There is no record in {folder}: it has no {files.DATABASE}.{hint}"

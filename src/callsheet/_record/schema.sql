@@ -1,10 +1,13 @@
 -- The tables of format 1. format-2.sql adds to them, and `user_version` says which format a record has.
--- Times are seconds since 1970, and NULL for what has not happened.
+-- Records of this format exist, so these statements never change: a new format gets a new script.
+--
+-- A run is one runtime's part of the record. A task's id is unique only within its run, so every other table
+-- has both. Times are seconds since 1970, and NULL for what has not happened.
 
 CREATE TABLE runs (
     id        INTEGER PRIMARY KEY,
     started   REAL NOT NULL,
-    seen      REAL NOT NULL,      -- when it last wrote
+    seen      REAL NOT NULL,      -- when it last wrote, which is all that is known of a killed run's end
     ended     REAL,               -- NULL while it is live, and for ever if it was killed
     host      TEXT NOT NULL,      -- where the application ran
     pid       INTEGER NOT NULL,
@@ -32,7 +35,7 @@ CREATE TABLE tasks (
     key         TEXT,
     description INTEGER NOT NULL,
     arguments   TEXT NOT NULL,    -- for reading: a function's, abridged, or the command line
-    state       TEXT NOT NULL,    -- the last one written
+    state       TEXT NOT NULL,    -- the last one written: a killed run leaves NEW and RUNNING behind
     spawned     REAL NOT NULL,    -- these three are its history
     started     REAL,
     ended       REAL,
@@ -48,7 +51,7 @@ CREATE TABLE dependencies (
     run          INTEGER NOT NULL,
     task         INTEGER NOT NULL,
     upstream     INTEGER NOT NULL,
-    passes_value INTEGER NOT NULL,
+    passes_value INTEGER NOT NULL, -- 1 for a handle among the arguments, 0 for one that is only in `after`
     PRIMARY KEY (run, task, upstream)
 ) WITHOUT ROWID;
 
@@ -64,6 +67,7 @@ CREATE TABLE attempts (
     PRIMARY KEY (run, task, number)
 ) WITHOUT ROWID;
 
+-- One row for each rank that failed or was stopped. The columns from `kind` on are the fields of `Failure`.
 CREATE TABLE failures (
     run         INTEGER NOT NULL,
     task        INTEGER NOT NULL,
@@ -82,7 +86,7 @@ CREATE TABLE failures (
     PRIMARY KEY (run, task, attempt, position)
 );
 
--- Pieces of output-RUN.log. Those of one task are in the order of their ids.
+-- Pieces of output-RUN.log, which all of a run's tasks share. A task's pieces are in the order of their ids.
 CREATE TABLE output (
     id       INTEGER PRIMARY KEY,
     run      INTEGER NOT NULL,

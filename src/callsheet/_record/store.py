@@ -1,4 +1,7 @@
-"""Writing to a record's files.
+"""Writing to a record's files, and looking up what earlier runs stored in them.
+
+The recorder decides what to write and when. `folder.py` explains the order that keeps the files consistent:
+`append` first, then `commit`.
 
 SQLite gives up the GIL for each statement and each row that it returns, and beside a busy event loop it
 takes milliseconds to get it back. So a statement here writes many rows, and a query returns one.
@@ -29,30 +32,11 @@ Row = tuple[Any, ...]
 NULL = math.nan
 """SQLite stores this as NULL, and Python binds it many times faster than None."""
 _STATEMENT_ROWS = (1, 4, 16, 64, 128, 256, 384, 512, 768, 1024)
-"""Few sizes, so that their statements stay compiled. The last row is repeated to fill one."""
-
-_STORED = ", ".join(
-    f"{{0}}.{column}"
-    for column in ("code", "arguments", "options", "inputs", "code_table", "variables", "libraries")
-)
-_EARLIER = f"""
-SELECT json_group_array(json_array(
-    key, started IS NOT NULL, tasks.run, tasks.id, state, position, size, crc32,
-    {_STORED.format("results")}, {_STORED.format("adopted")}))
-FROM tasks LEFT JOIN results ON (results.run, results.task) = (tasks.run, tasks.id)
-    LEFT JOIN adopted ON (adopted.run, adopted.task) = (tasks.run, tasks.id)
-WHERE key IN (SELECT value FROM json_each(?)) AND tasks.run < ? AND reused_from IS NULL
-"""
-_FORMAT_1_VALUES = """
-SELECT 1 FROM results LEFT JOIN adopted USING (run, task)
-WHERE results.variables IS NULL AND adopted.task IS NULL LIMIT 1
-"""
-_MIGRATIONS = {1: "schema.sql", 2: "format-2.sql"}
-_TABLES_KEPT = 256
+"""How many rows an INSERT may have. There are few sizes, so that their statements stay compiled."""
 
 
 class Stored(NamedTuple):
-    """A fingerprint as a record has it."""
+    """A fingerprint as a record has it. The fields are columns of both `results` and `adopted`."""
 
     code: str
     arguments: str
@@ -61,6 +45,30 @@ class Stored(NamedTuple):
     code_table: str
     variables: str
     libraries: str
+
+
+def _fingerprint_in(table: str) -> str:
+    columns = ", ".join(f"{table}.{column}" for column in Stored._fields)
+    return f"json_array({columns})"
+
+
+# Every task of an earlier run that has one of some keys and was not itself reused, as one JSON array.
+_EARLIER = f"""
+SELECT json_group_array(json_array(
+    key, started IS NOT NULL, tasks.run, tasks.id, state, json_array(position, size, crc32),
+    {_fingerprint_in("results")}, {_fingerprint_in("adopted")}))
+FROM tasks LEFT JOIN results ON (results.run, results.task) = (tasks.run, tasks.id)
+    LEFT JOIN adopted ON (adopted.run, adopted.task) = (tasks.run, tasks.id)
+WHERE key IN (SELECT value FROM json_each(?)) AND tasks.run < ? AND reused_from IS NULL
+"""
+# Whether some value can still be judged only by its fingerprint of format 1.
+_FORMAT_1_VALUES = """
+SELECT 1 FROM results LEFT JOIN adopted USING (run, task)
+WHERE results.variables IS NULL AND adopted.task IS NULL LIMIT 1
+"""
+# The script that makes each format from the one before. A new record goes through all of them.
+_MIGRATIONS = {1: "schema.sql", 2: "format-2.sql"}
+_TABLES_KEPT = 256
 
 
 class Earlier(NamedTuple):
@@ -72,8 +80,9 @@ class Earlier(NamedTuple):
     place: tuple[Any, ...]
     """The value's position, size and checksum."""
     stored: Stored | None
+    """Its fingerprint: its own, or the one that a value of format 1 adopted when it was first reused."""
     format_1: tuple[str, ...] | None
-    """Its fingerprint, if that format wrote it. With neither, there is no stored value."""
+    """Its fingerprint of format 1, if that format wrote it. With neither, there is no stored value."""
 
 
 class Store:
@@ -97,14 +106,11 @@ class Store:
             stack.callback(files.drop_lock, lock)
             self._prepare()
             self.run = self._begin_run()
-            self.has_keys = bool(
-                database.execute("SELECT 1 FROM tasks WHERE key NOT NULL LIMIT 1").fetchall()
-            )
-            self.has_format_1_values = self.has_keys and bool(database.execute(_FORMAT_1_VALUES).fetchall())
-            self.output_ids = count(
-                database.execute("SELECT ifnull(max(id), 0) + 1 FROM output").fetchall()[0][0]
-            )
-            self._open = stack.pop_all()
+            self.has_keys = self._finds_any("SELECT 1 FROM tasks WHERE key NOT NULL LIMIT 1")
+            self.has_format_1_values = self.has_keys and self._finds_any(_FORMAT_1_VALUES)
+            [(next_output_id,)] = database.execute("SELECT ifnull(max(id), 0) + 1 FROM output").fetchall()
+            self.output_ids = count(next_output_id)
+            self._open = stack.pop_all()  # nothing has failed, so the files stay open until `close`
 
     def close(self) -> None:
         self._open.close()
@@ -114,11 +120,13 @@ class Store:
         with explained(self.folder, "written"):
             if path not in self._appending:
                 self._appending[path] = self._open.enter_context(FileIO(path, "a"))
-            file, rest = self._appending[path], memoryview(data)
+            file = self._appending[path]
+            rest = memoryview(data)
             start = file.seek(0, os.SEEK_END)
             try:
                 while rest:
-                    rest = rest[file.write(rest) :]
+                    written = file.write(rest)
+                    rest = rest[written:]
                 if sync:  # before the database points at them, for other hosts to see
                     os.fdatasync(file)
             except OSError:
@@ -138,13 +146,22 @@ class Store:
             database.execute(f"UPDATE runs SET {columns} WHERE id = ?", [*map(_safe, run.values()), self.run])
 
     def earlier(self, keys: Sequence[str]) -> dict[str, Earlier]:
-        """Return the last time that each key ran, or else the last time that it was spawned."""
+        """Return the last time that each key ran, or else the last time that it was spawned.
+
+        Only the last execution counts, since it may have overwritten the files of earlier ones. A later run
+        in which the task never started has changed nothing, and so does not hide it.
+        """
         with explained(self.folder, "read"):
             [(text,)] = self._database.execute(_EARLIER, (json.dumps(keys, ensure_ascii=False), self.run))
-        return {row[0]: _earlier(row) for row in sorted(json.loads(text), key=lambda row: row[1:4])}
+        tasks = []
+        for key, started, run, task, state, place, own, adopted in json.loads(text):
+            stored, format_1 = _fingerprints(Stored(*own), Stored(*adopted))
+            tasks.append((started, Earlier(run, task, state, tuple(place), stored, format_1), key))
+        tasks.sort()  # those that started come last, by run and task, and each key's last one wins
+        return {key: earlier for _, earlier, key in tasks}
 
     def table(self, digest: str) -> dict[str, str]:
-        """Return a part of a fingerprint, by name."""
+        """Return the part of a fingerprint that has this digest. An empty part has an empty digest."""
         if digest not in self._tables:
             if len(self._tables) >= _TABLES_KEPT:
                 self._tables.clear()
@@ -158,6 +175,7 @@ class Store:
         return self._tables[digest]
 
     def value(self, run: int, position: int, size: int) -> bytes:
+        # Values tend to be asked for in the order in which they were written, which suits a large buffer.
         if run not in self._reading:
             file = FileIO(files.values_file(self.folder, run))
             self._reading[run] = self._open.enter_context(BufferedReader(file, MIB))
@@ -165,22 +183,33 @@ class Store:
         return self._reading[run].read(size)
 
     def _insert(self, table: str, rows: Sequence[Row]) -> None:
-        width, parameters = len(rows[0]), self._database.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
-        sizes = [size for size in _STATEMENT_ROWS if size * width <= parameters]
-        for start in range(0, len(rows), sizes[-1]):
-            chunk = rows[start : start + sizes[-1]]
+        """Write rows in as few statements as possible. A row replaces an earlier one with the same key."""
+        width = len(rows[0])
+        most_parameters = self._database.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)
+        sizes = [size for size in _STATEMENT_ROWS if size * width <= most_parameters]
+        largest = sizes[-1]
+        for start in range(0, len(rows), largest):
+            chunk = rows[start : start + largest]
             size = sizes[bisect_left(sizes, len(chunk))]
-            cells = [*chain.from_iterable(chunk), *chunk[-1] * (size - len(chunk))]
+            # Fill the statement with copies of the last row, which only replace it.
+            padding = chunk[-1] * (size - len(chunk))
+            cells = [*chain.from_iterable(chunk), *padding]
+            statement = _insertion(table, width, size)
             try:
-                self._database.execute(_insertion(table, width, size), cells)
-            except UnicodeEncodeError:
-                self._database.execute(_insertion(table, width, size), list(map(_safe, cells)))
+                self._database.execute(statement, cells)
+            except UnicodeEncodeError:  # so rare that it is cheaper to try than to check every cell
+                self._database.execute(statement, list(map(_safe, cells)))
+
+    def _finds_any(self, query: str) -> bool:
+        return bool(self._database.execute(query).fetchall())
 
     def _prepare(self) -> None:
+        """Refuse a damaged database, and bring a new or an old one to our format, in one transaction."""
         database = self._database
-        is_blank = files.is_blank(self.folder, database)
-        if not is_blank and (finding := database.execute("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
-            raise files.damaged(self.folder, finding)
+        if not files.is_blank(self.folder, database):
+            [(finding,)] = database.execute("PRAGMA quick_check(1)").fetchall()
+            if finding != "ok":
+                raise files.damaged(self.folder, finding)
         [(version,)] = database.execute("PRAGMA user_version").fetchall()
         if version < files.FORMAT:
             names = [name for number, name in _MIGRATIONS.items() if number > version]
@@ -193,7 +222,8 @@ class Store:
             )
 
     def _begin_run(self) -> int:
-        now, version = time.time(), metadata.version("callsheet")
+        now = time.time()
+        version = metadata.version("callsheet")
         row = now, now, socket.gethostname(), os.getpid(), json.dumps(sys.argv), os.getcwd(), version
         cursor = self._database.execute(
             "INSERT INTO runs (started, seen, host, pid, argv, cwd, callsheet, hosts) "
@@ -204,6 +234,7 @@ class Store:
         return cursor.lastrowid
 
     def _writer(self) -> str:
+        """Name whoever holds the lock, as closely as the database allows."""
         if not files.is_blank(self.folder, self._database):
             last = "SELECT pid, host, ended FROM runs ORDER BY id DESC LIMIT 1"
             for pid, host, ended in self._database.execute(last).fetchall():
@@ -212,23 +243,22 @@ class Store:
         return "another runtime"
 
 
-def _earlier(row: list[Any]) -> Earlier:
-    own, adopted = Stored(*row[8:15]), Stored(*row[15:])
-    is_format_1 = own.code is not None and own.variables is None
-    stored = adopted if is_format_1 else own
-    return Earlier(
-        row[2],
-        row[3],
-        row[4],
-        tuple(row[5:8]),
-        stored if stored.code is not None else None,
-        own[:4] if is_format_1 else None,
-    )
+def _fingerprints(own: Stored, adopted: Stored) -> tuple[Stored | None, tuple[str, ...] | None]:
+    """Return a task's `stored` and `format_1`. A row that the outer join did not find is all None."""
+    has_value = own.code is not None
+    if not has_value:
+        return None, None
+    is_format_1 = own.variables is None  # that format lacked the column
+    if not is_format_1:
+        return own, None
+    was_adopted = adopted.code is not None
+    return adopted if was_adopted else None, (own.code, own.arguments, own.options, own.inputs)
 
 
 @cache
 def _insertion(table: str, width: int, size: int) -> str:
-    return f"INSERT OR REPLACE INTO {table} VALUES " + ",".join([f"({','.join('?' * width)})"] * size)
+    row = "(" + ",".join(["?"] * width) + ")"
+    return f"INSERT OR REPLACE INTO {table} VALUES " + ",".join([row] * size)
 
 
 def _safe(cell: object) -> object:
