@@ -1,4 +1,9 @@
-"""From a RHAPSODY or asyncflow task's dictionary to a `Task` or `Command`."""
+"""From a RHAPSODY or asyncflow task's dictionary to a `Task` or `Command`.
+
+The aim is that a task which was written for their own backends does the same here, or is refused with the
+reason. No key is ignored. Two things take most of the work: shell commands, whose quoting has been lost by
+the time that a backend sees them, and Dragon's process templates, which place ranks in other terms than ours.
+"""
 
 import re
 import shlex
@@ -18,15 +23,17 @@ from callsheet._model.tasks import Command, Description, Task
 
 _SETTINGS = ("shell", "process_template", "process_templates", *Options._fields)
 _TEMPLATE_KEYS = ("cwd", "env", "policy", "stdout", "stderr")
+# A whole word that a shell would take for a pipe, a separator or a redirection.
 _OPERATOR = re.compile(r"\|\|?|&&?|;|\d?(<|>>?|>&\d)|&>|\d?>>?[/.\w-]+")
-_SCRIPT_FLAG = re.compile(r"-[a-zA-Z]{0,2}c")
+_SCRIPT_FLAG = re.compile(r"-[a-zA-Z]{0,2}c")  # as in `python -c` or `bash -lc`
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# A word that cannot have been written bare: it is empty, or has a space, a quote, a backslash or a call.
 _WAS_QUOTED = re.compile(r"""^$|[\s'"\\]|\w\(.*\)""")
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*|\{[A-Za-z_]\w*\})", re.ASCII)
 
 
 def describe(task: Mapping[str, Any], hosts: Sequence[Host], mpi: bool) -> Description[Any]:
-    """Raise for whatever cannot be honoured. `mpi` is the default for `process_templates`."""
+    """Translate a task, or raise if it cannot be honoured. `mpi` is the default for `process_templates`."""
     if task.get("prompt") is not None:
         raise NotImplementedError("callsheet runs functions and executables. Route prompts to an AI backend.")
     given = _mapping("task_backend_specific_kwargs", task.get("task_backend_specific_kwargs") or {})
@@ -51,16 +58,18 @@ def _command(task: Mapping[str, Any], shell: object, options: dict[str, Any]) ->
     executable = checks.word("executable", task["executable"])
     arguments = [checks.word(f"arguments[{index}]", each) for index, each in enumerate(given)]
     use_shell = shell is not None and checks.flag("shell", shell)
-    if "is_service" in task and shell is not False:  # which only asyncflow sets
+    from_asyncflow = "is_service" in task  # which RHAPSODY never sets
+    if from_asyncflow and shell is not False:
         return Command(_asyncflow_line([executable, *arguments]), shell=True, **options)
     if not use_shell:
         return Command([executable, *arguments], **options)
     # Other backends hand these to a shell, so as text they would silently do something else.
-    for operator in filter(_OPERATOR.fullmatch, arguments):
-        raise ValueError(
-            f"The argument {operator!r} looks like shell syntax, but arguments stay text. To use a "
-            "shell, run sh -c with the whole line as one argument. For text, set 'shell': False."
-        )
+    for argument in arguments:
+        if _OPERATOR.fullmatch(argument):
+            raise ValueError(
+                f"The argument {argument!r} looks like shell syntax, but arguments stay text. To use a "
+                "shell, run sh -c with the whole line as one argument. For text, set 'shell': False."
+            )
     return Command(" ".join([executable, *map(shlex.quote, arguments)]), shell=True, **options)
 
 
@@ -74,7 +83,8 @@ def _asyncflow_line(words: list[str]) -> str:
         if _SCRIPT_FLAG.fullmatch(before) and _WAS_QUOTED.search(word):
             line.append(shlex.quote(word))  # for another interpreter to read
         elif assignment := _ASSIGNMENT.match(word):
-            line.append(assignment[0] + _requoted(word[assignment.end() :]))
+            # With its name inside the quotes, it would be an assignment no longer.
+            line.append(assignment.group() + _requoted(word[assignment.end() :]))
         else:
             line.append(_requoted(word))
     return " ".join(line)
@@ -83,11 +93,16 @@ def _asyncflow_line(words: list[str]) -> str:
 def _requoted(word: str) -> str:
     if not _WAS_QUOTED.search(word):
         return word
-    # Whether the quotes were double is not known. A variable that is set is expanded, and `$NF` is kept.
-    pieces = _VARIABLE.split(word)
-    for at in range(1, len(pieces), 2):
-        pieces[at] = '"${{{0}-\\${0}}}"'.format(pieces[at].strip("{}"))
-    pieces[::2] = map(shlex.quote, pieces[::2])
+    # Whether the quotes were double is not known. So `$NAME` becomes `${NAME-\$NAME}`, which expands a
+    # variable that is set, and leaves one that is not, such as awk's `$NF`, as it was written.
+    pieces = []
+    for index, piece in enumerate(_VARIABLE.split(word)):
+        is_variable = index % 2 == 1  # `split` gives text and names in turn
+        if is_variable:
+            name = piece.strip("{}")
+            pieces.append(f'"${{{name}-\\${name}}}"')
+        else:
+            pieces.append(shlex.quote(piece))
     return "".join(pieces)
 
 
@@ -98,16 +113,18 @@ def _mapping(name: str, value: object) -> Mapping[str, Any]:
 
 
 def _apply_templates(options: dict[str, Any], hosts: Sequence[Host], mpi: bool) -> None:
+    """Replace `process_template` or `process_templates` in `options` by the options that mean the same."""
     shapes = [name for name in ("process_template", "process_templates", "ranks") if name in options]
     if len(shapes) > 1:
         raise ValueError(f"{' and '.join(shapes)} each say what processes to run. Give only one.")
     if "process_template" in options:
-        (one,) = _ranks(1, options.pop("process_template"), hosts)
+        # Its settings become the task's own. With `ranks`, the value would be a list.
+        (process,) = _ranks(1, options.pop("process_template"), hosts)
         for name in ("host", "cores", "gpus", "cwd"):
-            if (value := getattr(one, name)) is not None:
+            if (value := getattr(process, name)) is not None:
                 options[name] = value
-        if one.env:
-            options["env"] = {**_mapping("env", options.get("env", {})), **one.env}
+        if process.env:
+            options["env"] = {**_mapping("env", options.get("env", {})), **process.env}
     elif "process_templates" in options:
         pairs = options.pop("process_templates")
         if not pairs or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
@@ -118,6 +135,7 @@ def _apply_templates(options: dict[str, Any], hosts: Sequence[Host], mpi: bool) 
 
 
 def _ranks(count: int, template: object, hosts: Sequence[Host]) -> list[Ranks]:
+    """Return the groups for `count` processes of one template: one, unless they are dealt over the hosts."""
     template = _mapping("A process template", template)
     checks.known("A process template", template, _TEMPLATE_KEYS)
     for stream in ("stdout", "stderr"):
@@ -133,10 +151,11 @@ def _ranks(count: int, template: object, hosts: Sequence[Host]) -> list[Ranks]:
     names = [host.name for host in hosts]
     host = _host(policy, names)
     group = replace(group, host=host, cores=policy.cpu_affinity or None)
-    if host is not None or count == 1 or len(hosts) == 1 or policy.distribution.name != "ROUNDROBIN":
-        groups = [group]
-    else:
+    can_spread = host is None and count > 1 and len(hosts) > 1
+    if can_spread and policy.distribution.name == "ROUNDROBIN":
         groups = [replace(group, count=1, host=names[rank % len(names)]) for rank in range(count)]
+    else:
+        groups = [group]
     return [_with_gpus(each, policy.gpu_affinity, hosts) for each in groups]
 
 
@@ -149,12 +168,19 @@ def _with_gpus(group: Ranks, positions: Sequence[int], hosts: Sequence[Host]) ->
     for position in positions:
         if position not in range(len(host.gpus)):
             raise ValueError(f"gpu_affinity has {position!r}, but it counts GPUs from 0. {gpus_of(host)}")
-    alike = group.count == 1 and all(each.gpus == host.gpus for each in candidates)
-    return replace(group, host=group.host if alike else host.name, gpus=[host.gpus[at] for at in positions])
+    gpus = [host.gpus[position] for position in positions]
+    # These ids are one host's. Ranks that share them must all be there, and so must a single rank if the
+    # other hosts call their GPUs something else.
+    may_go_anywhere = group.count == 1 and all(each.gpus == host.gpus for each in candidates)
+    return replace(group, host=group.host if may_go_anywhere else host.name, gpus=gpus)
 
 
 def _sharing_gpus(groups: list[Ranks], hosts: Sequence[Host]) -> list[Ranks]:
-    """Under Dragon each rank sees just the GPUs of its policy, and may share them with the job's others."""
+    """Under Dragon each rank sees just the GPUs of its policy, and may share them with the job's others.
+
+    callsheet books a GPU only once. So each GPU is booked for just one of the ranks that use it, and `env`
+    shows every rank all the GPUs of its policy.
+    """
     by_name = {host.name: host for host in hosts}
     booked: set[tuple[str, int | str]] = set()
     ranks = []
@@ -164,23 +190,26 @@ def _sharing_gpus(groups: list[Ranks], hosts: Sequence[Host]) -> list[Ranks]:
             continue
         host = by_name[group.host] if group.host else hosts[0]
         env = {**showing(group.gpus, host.gpu_variables), **(group.env or {})}
-        new = [gpu for gpu in group.gpus if (host.name, gpu) not in booked]
-        if group.host or len(hosts) == 1:  # else it is one rank, which may land anywhere and books its own
-            booked.update((host.name, gpu) for gpu in new)
+        if group.host or len(hosts) == 1:
+            unbooked = [gpu for gpu in group.gpus if (host.name, gpu) not in booked]
+            booked.update((host.name, gpu) for gpu in unbooked)
         else:
-            new = list(group.gpus)
+            unbooked = list(group.gpus)  # it is one rank, which may land anywhere and so books its own
         cpus = group.cores if isinstance(group.cores, tuple) else ()
-        each, spare = divmod(len(cpus), group.count)
+        cpus_per_rank, spare = divmod(len(cpus), group.count)
         if spare:
             raise ValueError(f"cpu_affinity={list(cpus)} cannot be split evenly over {group.count} ranks.")
         for rank in range(group.count):
-            share = cpus[rank * each : (rank + 1) * each]
-            ranks.append(replace(group, count=1, cores=share or None, gpus=new[rank :: group.count], env=env))
+            own_cpus = cpus[rank * cpus_per_rank : (rank + 1) * cpus_per_rank]
+            own_gpus = unbooked[rank :: group.count]
+            ranks.append(replace(group, count=1, cores=own_cpus or None, gpus=own_gpus, env=env))
     return ranks
 
 
 def _host(policy: Any, hosts: Sequence[str]) -> str | None:
-    placement, name = policy.placement.name, policy.host_name
+    """Return the host that a policy names, whatever its `placement` says; None if it names none."""
+    placement = policy.placement.name
+    name = policy.host_name
     if placement == "HOST_ID" or (not name and policy.host_id != -1):
         name = _name_of_node(policy.host_id)
     elif placement == "HOST_NAME" and not name:
