@@ -1,8 +1,14 @@
-"""callsheet's promises as tests that run real tasks on any backend."""
+"""callsheet's promises as tests that run real tasks on any backend.
+
+They ship with the package so that the author of a backend can run the same tests that the built-in backends
+pass. Each module checks one promise, as a user would see it. The checks are methods, so that one subclass
+brings all of them into a test file.
+"""
 
 import pytest
 
-_CHECKS = "commands errors functions isolation script_setup output ranks resources retries stopping support"
+# pytest explains a failed `assert` only in test files, and in modules that are named before their import.
+_CHECKS = "commands errors functions isolation output plain_calls ranks resources retries stopping support"
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _CHECKS.split()))
 
 from callsheet.testing.conformance.commands import CommandChecks  # noqa: E402
@@ -10,7 +16,7 @@ from callsheet.testing.conformance.errors import ErrorChecks  # noqa: E402
 from callsheet.testing.conformance.functions import FunctionChecks  # noqa: E402
 from callsheet.testing.conformance.isolation import IsolationChecks  # noqa: E402
 from callsheet.testing.conformance.output import OutputChecks  # noqa: E402
-from callsheet.testing.conformance.plain_calls import LikenessChecks  # noqa: E402
+from callsheet.testing.conformance.plain_calls import PlainCallChecks  # noqa: E402
 from callsheet.testing.conformance.ranks import RankChecks  # noqa: E402
 from callsheet.testing.conformance.resources import ResourceChecks  # noqa: E402
 from callsheet.testing.conformance.retries import RetryChecks  # noqa: E402
@@ -22,7 +28,7 @@ class BackendConformance(
     FunctionChecks,
     ErrorChecks,
     IsolationChecks,
-    LikenessChecks,
+    PlainCallChecks,
     OutputChecks,
     StoppingChecks,
     RankChecks,

@@ -7,6 +7,7 @@ from pathlib import Path
 from callsheet import Command, CommandResult, Runtime, State
 from callsheet.testing.conformance.support import Checks, Gate, failed, lines, needs, python, states
 
+# The real error follows a progress bar on the same line. Then a child prints 400 warnings and a traceback.
 _NOISY_DEATH = r"""
 import subprocess, sys
 
@@ -49,7 +50,7 @@ class CommandChecks(Checks):
             seen = first.state, second.state
             gate.open()
         assert seen == (State.RUNNING, State.NEW)
-        assert second.history[1][1] >= first.history[1][1]
+        assert dict(second.history)[State.RUNNING] >= dict(first.history)[State.RUNNING]
 
     @needs("commands", "stdin")
     async def test_stdin_is_text_bytes_or_a_file(self, rt: Runtime, tmp_path: Path) -> None:
@@ -84,11 +85,8 @@ class CommandChecks(Checks):
     @needs("commands")
     async def test_killed_command_names_the_signal(self, rt: Runtime) -> None:
         error = await failed(rt.spawn(Command("kill -ABRT $$", shell=True)))
-        assert (error.failure.kind, error.failure.signal, error.failure.exit_code) == (
-            "crashed",
-            "SIGABRT",
-            None,
-        )
+        failure = error.failure
+        assert (failure.kind, failure.signal, failure.exit_code) == ("crashed", "SIGABRT", None)
 
     @needs("commands")
     async def test_missing_executable_fails_at_launch(self, rt: Runtime) -> None:

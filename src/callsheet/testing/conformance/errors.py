@@ -35,11 +35,8 @@ class ErrorChecks(Checks):
         handle = rt.spawn(_raising(lambda: Diverged(12, residual=1e9)))
         with pytest.raises(Diverged) as caught:
             await handle
-        assert (str(caught.value), caught.value.step, caught.value.residual) == (
-            "diverged at step 12",
-            12,
-            1e9,
-        )
+        error = caught.value
+        assert (str(error), error.step, error.residual) == ("diverged at step 12", 12, 1e9)
         assert printed(caught.value).count("Traceback") == 1
         assert handle.failure is not None
         assert (handle.failure.kind, handle.failure.type_name) == ("raised", "Diverged")
@@ -156,10 +153,10 @@ class ErrorChecks(Checks):
                 (Task(Unloadable), "Its result could not be unpickled: SystemExit: cannot be loaded"),
             ]
             spawned = [(rt.spawn(task), lead, rt.spawn(Task(abs, (-1,)))) for task, lead in cases]
-        for handle, lead, innocent in spawned:
+        for handle, lead, other in spawned:
             error = await failed(handle)
             assert (error.failure.kind, str(error)[: len(lead)]) == ("serialization", lead)
-            assert await innocent == 1
+            assert await other == 1
 
     @needs("functions")
     async def test_worker_that_dies_while_storing_its_result_fails_the_task(self, rt: Runtime) -> None:
@@ -174,27 +171,32 @@ class ErrorChecks(Checks):
     @needs("functions")
     @pytest.mark.parametrize("death", ["segfault", "exit", "kill"])
     async def test_death_of_a_worker_fails_only_its_own_task(self, death: str, tmp_path: Path) -> None:
-        bookings, count = str(tmp_path / "runs"), self._many(150)
-        doomed = count // 3
+        runs_file = str(tmp_path / "runs")  # shows that no task ran twice
+        count = self._many(150)
+        dying = count // 3
 
         def member(number: int) -> int:
-            with open(bookings, "a") as file:
+            with open(runs_file, "a") as file:
                 print(number, file=file)
-            if number == doomed and death == "segfault":
+            if number == dying and death == "segfault":
                 ctypes.string_at(0)
-            elif number == doomed and death == "exit":
+            elif number == dying and death == "exit":
                 os._exit(3)
-            elif number == doomed:
+            elif number == dying:
                 os.kill(os.getpid(), signal.SIGKILL)
             return number
 
         async with self.runtime(cores=1) as rt:
             outcome = await rt.settle([rt.spawn(Task(member, (number,))) for number in range(count)])
-        assert [await handle for handle in outcome.done] == [n for n in range(count) if n != doomed]
-        assert sorted(map(int, Path(bookings).read_text().split())) == list(range(count))
+        assert [await handle for handle in outcome.done] == [n for n in range(count) if n != dying]
+        assert sorted(map(int, Path(runs_file).read_text().split())) == list(range(count))
         failure = (await failed(outcome.failed[0])).failure
-        expected = {"segfault": ("crashed", "SIGSEGV", None), "kill": ("crashed", "SIGKILL", None)}
-        assert (failure.kind, failure.signal, failure.exit_code) == expected.get(death, ("exited", None, 3))
+        expected = {
+            "segfault": ("crashed", "SIGSEGV", None),
+            "exit": ("exited", None, 3),
+            "kill": ("crashed", "SIGKILL", None),
+        }
+        assert (failure.kind, failure.signal, failure.exit_code) == expected[death]
         assert ("in member\n    ctypes.string_at(0)" in failure.traceback) is (death == "segfault")
         assert "memory" not in failure.message
 

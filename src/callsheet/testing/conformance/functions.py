@@ -54,7 +54,8 @@ class FunctionChecks(Checks):
         assert [await handle for handle in handles] == list(range(len(handles)))
         for handle in handles:
             assert states(handle) == [State.NEW, State.RUNNING, State.DONE]
-            assert sorted(times := [time for _, time in handle.history]) == times
+            times = [time for _, time in handle.history]
+            assert times == sorted(times)
 
     @needs("functions")
     async def test_context_describes_the_task(self, rt: Runtime) -> None:
@@ -66,7 +67,13 @@ class FunctionChecks(Checks):
     @needs("functions")
     async def test_cancelling_a_waiter_leaves_the_task_alone(self, rt: Runtime, gate: Gate) -> None:
         wait = gate.wait
-        handle = rt.spawn(Task(lambda: [print("up"), wait(), "value"][-1]))
+
+        def wait_at_the_gate() -> str:
+            print("up")
+            wait()
+            return "value"
+
+        handle = rt.spawn(Task(wait_at_the_gate))
         await lines(handle)
         with anyio.move_on_after(0):
             await handle
@@ -78,12 +85,13 @@ class FunctionChecks(Checks):
     async def test_workers_are_reused_unless_a_task_is_fresh(self) -> None:
         async with self.runtime(cores=1) as rt:
             host = rt.hosts[0]
-            pids = [
-                await rt.spawn(Task(os.getpid, fresh=fresh, host=host))
-                for fresh in (False, True, True, False)
+            warm, fresh, fresh_again, warm_again = [
+                await rt.spawn(Task(os.getpid, fresh=is_fresh, host=host))
+                for is_fresh in (False, True, True, False)
             ]
-        assert pids[0] == pids[3] or not self._has_warm_workers
-        assert len(set(pids[:3])) == len(set(pids[1:])) == 3
+        assert warm == warm_again or not self._has_warm_workers
+        assert fresh != fresh_again
+        assert {fresh, fresh_again}.isdisjoint({warm, warm_again})
 
     @needs("functions")
     async def test_large_values_go_both_ways(self) -> None:

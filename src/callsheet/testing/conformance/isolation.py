@@ -1,4 +1,8 @@
-"""Nothing that one task does fails, delays or reruns another."""
+"""Nothing that one task does fails, delays or reruns another.
+
+Most of these checks use one core of one host, so that each task runs in the worker that the one before it
+left, or waits behind it in the same core queue.
+"""
 
 import ctypes
 import faulthandler
@@ -18,7 +22,8 @@ import pytest
 from callsheet import Runtime, Settings, State, Task
 from callsheet.testing.conformance.support import FOREVER, Checks, Gate, alive, failed, lines, needs
 
-_MISCHIEF: dict[str, Callable[[], object]] = {
+# What a task may do to its process. The worker must undo each of these, or be replaced.
+_CHANGES: dict[str, Callable[[], object]] = {
     "directory": lambda: os.chdir("/"),
     "variable": lambda: os.environ.update(LEFT_BEHIND="1"),
     "path": lambda: sys.path.insert(0, "/left/behind"),
@@ -56,38 +61,33 @@ class IsolationChecks(Checks):
         def look() -> object:
             print("seen")
             warnings.warn("only a warning", stacklevel=1)
-            limits = (
-                resource.getrlimit(resource.RLIMIT_AS),
-                sys.getrecursionlimit(),
-                os.sched_getaffinity(0),
-                os.nice(0),
-            )
-            os.umask(umask := os.umask(0))
-            signals = signal.getsignal(signal.SIGTERM), signal.pthread_sigmask(signal.SIG_BLOCK, [])
-            return (
-                os.getcwd(),
-                dict(os.environ),
-                sys.path,
-                umask,
-                limits,
-                (
-                    sys.stdin.read(),
-                    os.get_blocking(1),
-                    sys.stdout.encoding,
-                    sys.argv,
-                    faulthandler.is_enabled(),
-                ),
-                signal.getsignal(signal.SIGPIPE),
-                signal.alarm(0),
-                signals,
-                threading.active_count(),
-            )
+            umask = os.umask(0)  # it can be read only by setting it
+            os.umask(umask)
+            return {
+                "directory": os.getcwd(),
+                "variables": dict(os.environ),
+                "path": sys.path,
+                "argv": sys.argv,
+                "umask": umask,
+                "memory limit": resource.getrlimit(resource.RLIMIT_AS),
+                "recursion limit": sys.getrecursionlimit(),
+                "affinity": os.sched_getaffinity(0),
+                "niceness": os.nice(0),
+                "stdin": sys.stdin.read(),
+                "stdout blocks": os.get_blocking(1),
+                "stdout encoding": sys.stdout.encoding,
+                "faulthandler": faulthandler.is_enabled(),
+                "handlers": (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGPIPE)),
+                "mask": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+                "alarm": signal.alarm(0),
+                "threads": threading.active_count(),
+            }
 
         async with self.runtime(cores=1) as rt:
             host = rt.hosts[0]
             clean = await rt.spawn(Task(look, host=host))
-            for name, mischief in _MISCHIEF.items():
-                await rt.spawn(Task(mischief, host=host))
+            for name, change in _CHANGES.items():
+                await rt.spawn(Task(change, host=host))
                 after = rt.spawn(Task(look, host=host))
                 assert (name, await after, after.stdout) == (name, clean, "seen\n")
 
@@ -96,6 +96,7 @@ class IsolationChecks(Checks):
         async with self.runtime(cores=1) as rt:
             host = rt.hosts[0]
             usual = await rt.spawn(Task(lambda: os.nice(0), host=host))
+            # Only the last call changes anything. By then a worker has stopped checking after each one.
             steps = [0] * self._many(99) + [1]
             stream = [rt.spawn(Task(os.nice, (step,), host=host)) for step in steps]
             assert await rt.spawn(Task(lambda: os.nice(0), host=host)) == usual
@@ -135,8 +136,8 @@ class IsolationChecks(Checks):
 
     @needs("functions")
     async def test_closing_every_descriptor_fails_only_that_task(self, rt: Runtime) -> None:
-        vandal = rt.spawn(Task(os.closerange, (0, 4096)))
-        assert await vandal.wait() is State.FAILED or not self._has_warm_workers
+        closer = rt.spawn(Task(os.closerange, (0, 4096)))
+        assert await closer.wait() is State.FAILED or not self._has_warm_workers
         assert await rt.spawn(Task(abs, (-1,))) == 1
 
     @needs("functions")
@@ -146,7 +147,8 @@ class IsolationChecks(Checks):
             long = rt.spawn(Task(gate.wait))
             try:
                 numbers = range(self._many(400))
-                assert [await h for h in [rt.spawn(Task(abs, (n,))) for n in numbers]] == list(numbers)
+                brief = [rt.spawn(Task(abs, (number,))) for number in numbers]
+                assert [await handle for handle in brief] == list(numbers)
                 assert not long.state.terminal
             finally:
                 gate.open()
@@ -155,8 +157,10 @@ class IsolationChecks(Checks):
     @pytest.mark.parametrize("crashes", [False, True])
     async def test_finished_result_does_not_depend_on_the_next_task(self, crashes: bool) -> None:
         def member(number: int) -> int:
-            if number == 8:
-                ctypes.string_at(0) if crashes else time.sleep(FOREVER)
+            if number == 8 and crashes:
+                ctypes.string_at(0)
+            elif number == 8:
+                time.sleep(FOREVER)
             return number
 
         async with self.runtime(cores=1) as rt:
@@ -165,7 +169,10 @@ class IsolationChecks(Checks):
             *before, last = [rt.spawn(Task(member, (number,), host=host)) for number in range(9)]
             behind = [rt.spawn(Task(member, (0,), host=host)) for _ in range(self._many(20))]
             assert [await handle for handle in before] == list(range(8))
-            await (failed(last) if crashes else last.cancel())
+            if crashes:
+                await failed(last)
+            else:
+                await last.cancel()
             assert [await handle for handle in behind] == [0] * len(behind)
 
     @needs("functions")
@@ -175,12 +182,12 @@ class IsolationChecks(Checks):
             await self._warm_up(rt)
             host = rt.hosts[0]
             long = rt.spawn(Task(lambda: (print("up"), wait()), host=host))
-            doomed, innocent = (rt.spawn(Task(os.mkdir, (gate.path + end,), host=host)) for end in "ab")
+            target, other = (rt.spawn(Task(os.mkdir, (gate.path + end,), host=host)) for end in "ab")
             await lines(long)
-            canceled = await doomed.cancel()
+            canceled = await target.cancel()
             gate.open()
         assert canceled
-        assert (long.state, innocent.state) == (State.DONE, State.DONE)
+        assert (long.state, other.state) == (State.DONE, State.DONE)
         assert not os.path.exists(gate.path + "a")
 
     @needs("functions")
@@ -188,4 +195,5 @@ class IsolationChecks(Checks):
         async with self.runtime(cores=1, settings=Settings(tasks_per_worker=3)) as rt:
             handles = [rt.spawn(Task(os.getpid, host=rt.hosts[0])) for _ in range(12)]
         pids = [await handle for handle in handles]
-        assert [pids.count(pid) for pid in set(pids)] == ([3] * 4 if self._has_warm_workers else [1] * 12)
+        tasks_per_process = 3 if self._has_warm_workers else 1
+        assert {pids.count(pid) for pid in pids} == {tasks_per_process}

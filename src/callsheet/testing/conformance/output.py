@@ -20,19 +20,20 @@ class OutputChecks(Checks):
                 os.write(2, b"raw %d" % number)
 
         async with self.runtime(cores=2) as rt:
-            for number, handle in enumerate([rt.spawn(Task(chatter, (n,))) for n in range(self._many(600))]):
+            handles = [rt.spawn(Task(chatter, (number,))) for number in range(self._many(600))]
+            for number, handle in enumerate(handles):
                 await handle
                 expected = (f"python {number} c {number}", f"raw {number}") if number % 3 else ("", "")
                 assert (handle.stdout, handle.stderr) == expected
 
     @needs("functions")
     async def test_output_survives_a_hard_exit(self, rt: Runtime) -> None:
-        def last_words() -> None:
+        def print_and_exit() -> None:
             print("python", end="")
             ctypes.CDLL(None).printf(b" and c")
             os._exit(1)
 
-        await failed(handle := rt.spawn(Task(last_words)))
+        await failed(handle := rt.spawn(Task(print_and_exit)))
         assert handle.stdout == "python and c"
 
     @needs("functions")
@@ -46,6 +47,7 @@ class OutputChecks(Checks):
 
     @needs("functions", "commands", "stacks")
     async def test_signal_during_a_long_write_loses_nothing(self, rt: Runtime) -> None:
+        # A timer that fires every millisecond interrupts a write that is far larger than the pipe.
         source = (
             "import signal; signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(0, 1e-3, 1e-3);"
             "print('x' * 2_000_000); signal.alarm(0)"
@@ -89,7 +91,8 @@ class OutputChecks(Checks):
     ) -> None:
         async with self.runtime(echo=True) as rt:
             handle = rt.spawn(Command('seq -f "$RANK:%g" 1000', shell=True, ranks=4, name="count"))
-        logged, echoed = [line async for line in handle.logs()], capsys.readouterr().out.splitlines()
+        logged = [line async for line in handle.logs()]
+        echoed = capsys.readouterr().out.splitlines()
         for rank in range(4):
             expected = [f"{rank}:{number}" for number in range(1, 1001)]
             label = f"[count rank {rank}] "

@@ -19,7 +19,7 @@ from callsheet.testing.conformance.support import Checks, needs
 _MODULE = "checked_model"
 
 
-class LikenessChecks(Checks):
+class PlainCallChecks(Checks):
     @pytest.fixture
     def save_model(self, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[[str], Any]]:
         """Write a module of the user's, and return it as the application first imported it."""
@@ -36,10 +36,12 @@ class LikenessChecks(Checks):
 
     @needs("functions")
     async def test_tasks_draw_their_own_numbers_and_a_copied_generator_is_named(self, rt: Runtime) -> None:
-        draw, dice = random, Random(0)
+        draw = random  # a method of the global generator, which every worker seeds for itself
+        dice = Random(0)  # a generator of the user's, of which every task gets a copy
         with warnings.catch_warnings(record=True) as heard:
             warnings.simplefilter("always", CallsheetWarning)
-            assert len({await each for each in [rt.spawn(Task(lambda: draw())) for _ in range(4)]}) == 4
+            handles = [rt.spawn(Task(lambda: draw())) for _ in range(4)]
+            assert len({await handle for handle in handles}) == 4
             await rt.settle([rt.spawn(Task(lambda: dice.random())) for _ in range(3)])
         [warning] = [each for each in heard if each.category is CallsheetWarning]
         assert "`dice`" in str(warning.message)

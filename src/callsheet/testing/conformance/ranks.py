@@ -1,4 +1,8 @@
-"""Ranks start together, and a failed job names its true culprit."""
+"""Ranks start together, and a failed job names its true culprit.
+
+Plain sockets take the place of torch or MPI here, so that the checks need neither. A victim raises the error
+that such a library would.
+"""
 
 import ctypes
 import json
@@ -44,6 +48,9 @@ def _meeting() -> Any:
 
 
 class RankChecks(Checks):
+    blame_rounds = 8
+    """How many jobs to run in the check whose ranks race to fail. A subclass may ask for more."""
+
     @needs("functions", "ranks")
     async def test_ranks_give_a_value_and_a_log_each(self, rt: Runtime) -> None:
         def introduce() -> tuple[int, int, str, str]:
@@ -85,6 +92,7 @@ class RankChecks(Checks):
     @needs("commands", "ranks")
     async def test_being_stopped_never_makes_a_rank_the_cause(self, tmp_path: Any) -> None:
         os.mkfifo(ready := tmp_path / "ready")
+        # Rank 0 ignores SIGTERM, and rank 1 answers it with an error. Only rank 2 fails by itself.
         script = f"""
             echo $$
             case $RANK in
@@ -98,7 +106,8 @@ class RankChecks(Checks):
             error = await failed(handle := rt.spawn(Command(["sh", "-c", script, ready.parent], ranks=3)))
             assert not any(map(alive, handle.stdout.split()))
         assert str(error).startswith("error: bad input")
-        assert [(f.rank, f.kind) for f in handle.failures] == [(2, "exited"), (0, "stopped"), (1, "stopped")]
+        kinds = [(failure.rank, failure.kind) for failure in handle.failures]
+        assert kinds == [(2, "exited"), (0, "stopped"), (1, "stopped")]
 
     @needs("functions", "ranks", "stacks")
     async def test_rank_that_cleans_up_slowly_is_blamed_before_its_victims(self) -> None:
@@ -120,8 +129,6 @@ class RankChecks(Checks):
                 with pytest.raises(ValueError, match="NaN in batch 7"):
                     await handle
                 assert handle.failures[0].rank == 2
-
-    blame_rounds = 8
 
     @needs("functions", "ranks", "stacks")
     async def test_async_rank_that_cleans_up_slowly_is_blamed_too(self, rt: Runtime) -> None:
@@ -161,7 +168,7 @@ class RankChecks(Checks):
         assert (error.failure.rank, str(error).splitlines()[0]) == (1, "KeyError: 'label'")
 
     @needs("functions", "ranks", "stacks")
-    @pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL])
+    @pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL])  # the second holds the GIL in C
     async def test_rank_that_hangs_is_the_suspect_when_a_collective_times_out(
         self, rt: Runtime, library: Any
     ) -> None:
@@ -187,10 +194,10 @@ class RankChecks(Checks):
     async def test_concurrent_jobs_meet_only_their_own_ranks(self) -> None:
         meet = _meeting()
 
-        def job(number: int, ballast: bytes) -> object:
+        def job(number: int, padding: bytes) -> object:
             (peer,) = meet()
             peer.send(json.dumps(number).encode())
-            return json.loads(peer.recv(100)), len(ballast)
+            return json.loads(peer.recv(100)), len(padding)
 
         async with self.runtime(cores=40) as rt:
             handles = [rt.spawn(Task(job, (number, bytes(10**6)), ranks=2)) for number in range(20)]
@@ -199,8 +206,13 @@ class RankChecks(Checks):
     @needs("functions", "ranks")
     async def test_all_ranks_run_at_once_in_new_processes(self) -> None:
         meet = _meeting()
+
+        def job(padding: bytes) -> int:
+            meet()  # which returns only once every rank is running
+            return os.getpid()
+
         async with self.runtime(cores=8) as rt:
-            task = Task(lambda ballast: (meet(), os.getpid())[1], (bytes(10**6),), ranks=8)
+            task = Task(job, (bytes(10**6),), ranks=8)
             assert len({*await rt.spawn(task), *await rt.spawn(task)}) == 16
 
     @needs("functions", "ranks")
@@ -225,4 +237,5 @@ class RankChecks(Checks):
             large = rt.spawn(Command(["true"], ranks=2, host=host))
             behind = [rt.spawn(Command(["true"], host=host)) for _ in range(30)]
         assert {handle.state for handle in [*before, large, *behind]} == {State.DONE}
-        assert large.history[-1][1] <= min(handle.history[-1][1] for handle in behind)
+        first_end_behind = min(dict(handle.history)[State.DONE] for handle in behind)
+        assert dict(large.history)[State.DONE] <= first_end_behind

@@ -30,7 +30,8 @@ class ResourceChecks(Checks):
             "gpus": Command(["true"], gpus=0),
         }
         for feature, task in tasks.items():
-            if {feature, "functions" if isinstance(task, Task) else "commands"} <= declared:
+            kind = "functions" if isinstance(task, Task) else "commands"
+            if kind in declared and feature in declared:
                 await rt.spawn(task)
             else:
                 with pytest.raises(ValueError, match="needs a backend that can"):

@@ -36,8 +36,10 @@ class RetryChecks(Checks):
     @needs("functions")
     async def test_crash_is_retried_by_default_and_a_timeout_only_by_name(self, rt: Runtime) -> None:
         def flaky(first: str) -> int:
-            if context().attempt == 1:
-                os.abort() if first == "crash" else time.sleep(FOREVER)
+            if context().attempt == 1 and first == "crash":
+                os.abort()
+            elif context().attempt == 1:
+                time.sleep(FOREVER)
             return context().attempt
 
         crashing = rt.spawn(Task(flaky, ("crash",), retry=Retry(1)))

@@ -16,6 +16,9 @@ from callsheet.testing.conformance.support import FOREVER, Checks, alive, failed
 
 
 class StoppingChecks(Checks):
+    race_rounds = 300
+    """How often to race a stop against a task's end. A subclass may ask for more."""
+
     @needs("commands")
     async def test_cancel_ends_a_command_and_its_children(self, rt: Runtime) -> None:
         handle = rt.spawn(Command(f"sleep {FOREVER} & echo $! $$; wait", shell=True))
@@ -72,10 +75,10 @@ class StoppingChecks(Checks):
     async def test_cancel_around_the_start_leaves_no_unrecorded_effect(
         self, rt: Runtime, tmp_path: Path
     ) -> None:
+        # Each round cancels a little later, so that some land before the start, some at it and some after.
         for turns in range(60):
-            handle = rt.spawn(
-                Command(["sh", "-c", f': >"$0"; sleep {FOREVER}', file := tmp_path / str(turns)])
-            )
+            file = tmp_path / str(turns)
+            handle = rt.spawn(Command(["sh", "-c", f': >"$0"; sleep {FOREVER}', file]))
             for _ in range(turns * 4):
                 await anyio.lowlevel.checkpoint()
             assert await handle.cancel(grace=0.1)
@@ -118,18 +121,17 @@ class StoppingChecks(Checks):
     async def test_stopping_a_task_as_it_ends_never_harms_the_next(self) -> None:
         async with self.runtime(cores=1) as rt:
             host = rt.hosts[0]
+            # A timeout and a cancellation take turns. Their moment and the task's length vary by round.
             for number in range(self._many(self.race_rounds)):
                 timeout = 0.0005 if number % 2 else None
-                doomed = rt.spawn(Task(time.sleep, (number % 10 * 1e-4,), timeout=timeout, host=host))
-                innocent = rt.spawn(Task(abs, (-number,), host=host))
+                target = rt.spawn(Task(time.sleep, (number % 10 * 1e-4,), timeout=timeout, host=host))
+                other = rt.spawn(Task(abs, (-number,), host=host))
                 if timeout is None:
                     for _ in range(number % 40):
                         await anyio.lowlevel.checkpoint()
-                    await doomed.cancel()
-                assert await innocent == number
-                await doomed.wait()
-
-    race_rounds = 300
+                    await target.cancel()
+                assert await other == number
+                await target.wait()
 
     @needs("functions", "stacks")
     @pytest.mark.parametrize("where", ["python", "c", "c with the gil", "coroutine", "print"])
@@ -143,8 +145,9 @@ class StoppingChecks(Checks):
                 print("." * 10**7)
             while where == "python":
                 pass
-            while True:
-                (ctypes.CDLL if where == "c" else ctypes.PyDLL)(None).sleep(FOREVER)
+            library = ctypes.CDLL if where == "c" else ctypes.PyDLL
+            while True:  # the signal that dumps a stack cuts a sleep short
+                library(None).sleep(FOREVER)
 
         async def stuck_here_too() -> None:
             print("up")

@@ -1,4 +1,11 @@
-"""Fixtures and helpers that the checks share."""
+"""Fixtures and helpers that the checks share.
+
+A check waits for an event and not for a time, so that it holds on a slow machine. A task prints a line to say
+that it is running (`lines`), and waits at a `Gate`, or sleeps `FOREVER`, until the check lets it go.
+
+The checks define their tasks' functions inside themselves. Such a function travels by value, so a worker does
+not have to import these modules, and pytest with them.
+"""
 
 import os
 import sys
@@ -20,6 +27,8 @@ FOREVER = 3600
 
 
 def needs(*features: str) -> Callable[[F], F]:
+    """Skip a check on a backend that does not declare all of these features."""
+
     def mark(check: F) -> F:
         check.features = frozenset(features)  # type: ignore[attr-defined]
         return check
@@ -33,6 +42,7 @@ class Gate:
     def __init__(self, path: Path) -> None:
         os.mkfifo(path)
         self.path = str(path)
+        # With this end open, a task's `open` does not block, and bytes wait in the pipe for a late task.
         self._fd = os.open(path, os.O_RDWR)
 
     @property
@@ -42,7 +52,7 @@ class Gate:
         return lambda: os.read(os.open(path, os.O_RDONLY), 1)
 
     def open(self, waiters: int = 64) -> None:
-        os.write(self._fd, b"\n" * waiters)
+        os.write(self._fd, b"\n" * waiters)  # each reads one byte, or in a shell one line
 
     def close(self) -> None:
         os.close(self._fd)
@@ -50,6 +60,8 @@ class Gate:
 
 @pytest.mark.anyio
 class Checks:
+    """The base of every group of checks."""
+
     def make_backend(self) -> Backend:
         """Return a new instance of the backend to check."""
         raise NotImplementedError
@@ -69,7 +81,7 @@ class Checks:
     async def rt(self) -> AsyncIterator[Runtime]:
         async with self.runtime() as runtime:
             yield runtime
-            await runtime.aclose(cancel=True)
+            await runtime.aclose(cancel=True)  # a check that failed may have left a task asleep
 
     @pytest.fixture
     async def gate(self, tmp_path: Path) -> AsyncIterator[Gate]:
@@ -82,11 +94,15 @@ class Checks:
         return isinstance(self.make_backend(), AgentBackend)
 
     def _many(self, count: int) -> int:
-        """Crowds fill warm workers' lines. With a process each they would take minutes, and show no more."""
+        """Return how many tasks to run where a check wants `count`.
+
+        It takes many to fill warm workers' core queues. With a process for each they would take minutes, and
+        show no more than a few do.
+        """
         return count if self._has_warm_workers else min(count, 6)
 
     def _limit(self, seconds: float) -> float:
-        """A timeout that a function must not meet early. Without warm workers, it includes Python's start."""
+        """Return a timeout that lets a function run this long. Without warm workers, Python starts first."""
         return seconds if self._has_warm_workers else seconds + 6
 
     def runtime(self, cores: int | None = 4, **options: Any) -> Runtime:
@@ -94,6 +110,7 @@ class Checks:
 
 
 def python(source: str) -> list[str]:
+    """Return the command line that runs some indented Python source."""
     return [sys.executable, "-c", textwrap.dedent(source)]
 
 
@@ -120,6 +137,7 @@ async def lines(handle: Handle[Any], count: int = 1) -> list[str]:
 
 
 async def failed(handle: Handle[Any]) -> TaskFailed:
+    """Wait for a task that must raise `TaskFailed`, and return that."""
     with pytest.raises(TaskFailed) as caught:
         await handle
     assert handle.state is State.FAILED
@@ -128,6 +146,7 @@ async def failed(handle: Handle[Any]) -> TaskFailed:
 
 
 def alive(pid: int | str) -> bool:
+    """Whether a process still runs. One that has died and has not been reaped does not."""
     try:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
