@@ -1,8 +1,22 @@
 """Carrying an exception to another process.
 
-The text always arrives. Beside it goes each linked exception, taken apart so that a piece which cannot
-travel costs only itself. Constructors are not called, since their parameters need not match `args`, and
-a rebuilt exception is accepted only if its class and `str` are what they were.
+Plain pickling loses too much. It drops the traceback, the cause and the context. It fails altogether if one
+attribute cannot be pickled. And it rebuilds the exception by calling its class with `args`, which raises, or
+gives the wrong message, whenever the constructor takes other parameters.
+
+So `pack` sends the whole traceback as text, which always arrives. Beside it goes a flat list of *links*: the
+exception, and every other that it refers to as a cause, a context, a group's member, an argument or an
+attribute. Links refer to each other by index, so a cycle or a very long chain needs no recursion. Each
+argument and attribute is pickled by itself, so that one which cannot travel costs only itself.
+
+`unpack` tries three ways to rebuild each link, and accepts the first result whose class and `str` are what
+they were:
+
+1. Unpickle it whole, if its class has its own way of pickling.
+2. Make an instance without calling the constructor, and set the arguments and attributes.
+3. Do the same, but put in a substitute that prints the same for each value that was lost or prints otherwise.
+
+If none of them works, the link becomes a `RemoteError` with the original's text.
 """
 
 import pickle
@@ -15,7 +29,12 @@ from typing import Any, NamedTuple
 from callsheet._model.failures import RemoteError
 from callsheet._pickling.picklers import dumps_homeward
 
+# A default `repr` shows an address, which differs in every process.
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+# Stands for the `repr` or `str` of a value that the exception's message does not quote.
+_NOT_QUOTED = "..."
+# The real slot, which a subclass may have hidden behind a property.
+_ARGS: Any = vars(BaseException)["args"]
 _NOT_ATTRIBUTES = frozenset({"__dict__", "__weakref__", "__notes__"})
 
 
@@ -35,10 +54,13 @@ class Link(NamedTuple):
     frames: str = ""
     notes: tuple[str, ...] = ()
     cls: bytes | None = None
+    """Its class, pickled. None if there is only text."""
     whole: bytes | None = None
+    """The exception, pickled, if its class has its own way of doing that."""
     args: tuple[Part, ...] = ()
     attributes: tuple[tuple[str, Part], ...] = ()
     group: tuple[str, tuple[int, ...]] | None = None
+    """An exception group's own message, and its members."""
     cause: int | None = None
     context: int | None = None
     suppress_context: bool = False
@@ -55,7 +77,7 @@ class PackedError(NamedTuple):
         return cls(text, (Link(type_name, message),))
 
 
-class _Lookalike:
+class _Substitute:
     """Prints as a value that could not travel did, so that the exception's message survives."""
 
     def __init__(self, part: Part) -> None:
@@ -69,6 +91,7 @@ class _Lookalike:
 
 
 def _shown(show: Callable[[object], str], value: object) -> str:
+    """Call `str` or `repr`, which run the task's code and so may raise."""
     try:
         return show(value)
     except Exception as error:
@@ -87,7 +110,7 @@ def _attributes(error: BaseException) -> Iterator[tuple[str, object]]:
     yield from ((name, value) for name, value in vars(error).items() if name not in _NOT_ATTRIBUTES)
     for cls in type(error).__mro__:
         if cls in (BaseException, BaseExceptionGroup, object):
-            continue
+            continue  # their fields have places of their own in a link
         for name, member in vars(cls).items():
             # AttributeError.obj is whatever lacked the attribute, often something huge.
             if name in _NOT_ATTRIBUTES or (cls is AttributeError and name == "obj"):
@@ -108,7 +131,7 @@ def _prints_none(error: BaseException, name: str) -> bool:
     """
     if not isinstance(error, OSError) or name not in ("errno", "strerror"):
         return False
-    return _shown(OSError.__str__, error).startswith("[Errno ")
+    return _shown(OSError.__str__, error).startswith("[Errno ")  # type: ignore[arg-type]
 
 
 def _has_own_pickling(cls: type) -> bool:
@@ -122,6 +145,7 @@ def pack(error: BaseException) -> PackedError:
     indexes = {id(error): 0}
 
     def index(other: BaseException) -> int:
+        """Return an exception's place among the links, and queue it to be packed if it is new."""
         if id(other) not in indexes:
             indexes[id(other)] = len(found)
             found.append(other)
@@ -129,10 +153,14 @@ def pack(error: BaseException) -> PackedError:
 
     def part(value: object, message: str) -> Part:
         data = index(value) if isinstance(value, BaseException) else _pickled(value)
-        looks = [_shown(repr, value), _shown(str, value)]
-        if data is not None:  # then its looks matter only if the message quotes them
-            looks = [look if look in message else "..." for look in looks]
-        return Part(data, *looks)
+        as_repr = _shown(repr, value)
+        as_str = _shown(str, value)
+        # If the value itself travels, its text is needed only where the message quotes it.
+        if data is not None and as_repr not in message:
+            as_repr = _NOT_QUOTED
+        if data is not None and as_str not in message:
+            as_str = _NOT_QUOTED
+        return Part(data, as_repr, as_str)
 
     links = []
     for each in found:  # grows as links are discovered
@@ -172,9 +200,6 @@ def _formatted(error: BaseException) -> str:
         return f"Traceback (most recent call last):\n{frames}{type(error).__name__}: {_shown(str, error)}\n"
 
 
-_ARGS: Any = vars(BaseException)["args"]
-
-
 def _set(error: BaseException, name: str, value: object) -> None:
     """Set an attribute past any `__setattr__` or property that the class has."""
     for cls in type(error).__mro__:
@@ -189,11 +214,15 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error).setdefault("__notes__", []).append(note)
 
 
-class _Opener:
+class _Unpacker:
+    """Rebuilds links. Its ways of doing so each return an exception and the names of what it lacks."""
+
     def __init__(self, links: tuple[Link, ...]) -> None:
         self._links = links
         self._built: dict[int, BaseException | None] = {}
+        """By index. None marks one that is still being built."""
         self.refusals: dict[int, str] = {}
+        """Why each link that became a `RemoteError` could not be rebuilt."""
 
     def exception(self, index: int) -> BaseException:
         if index not in self._built:
@@ -201,15 +230,17 @@ class _Opener:
             link = self._links[index]
             try:
                 error, dropped = self._rebuild(link)
+            except KeyboardInterrupt:
+                raise
             except BaseException as reason:  # unpickling runs the task's code, which may even exit
-                if isinstance(reason, KeyboardInterrupt):
-                    raise
                 self.refusals[index] = f"{type(reason).__name__}: {_shown(str, reason)}"
-                error, dropped = RemoteError(f"{link.type_name}: {link.message}"), []
+                error = RemoteError(f"{link.type_name}: {link.message}")
+                dropped = []
             vars(error)["__notes__"] = list(link.notes)
             if dropped:
                 add_note(error, f"Dropped, because it could not be pickled: {', '.join(dropped)}")
-            if index and link.frames:
+            # A traceback cannot be rebuilt. The first link's frames are shown with the task's name and host.
+            if index > 0 and link.frames:
                 add_note(error, f"Raised in the task at:\n{link.frames.rstrip()}")
             self._built[index] = error
         if (built := self._built[index]) is None:
@@ -227,7 +258,8 @@ class _Opener:
             except Exception as failed:
                 reason = failed
                 continue
-            if type(error) is cls and _ADDRESS.sub("", _shown(str, error)) == _ADDRESS.sub("", link.message):
+            same_message = _ADDRESS.sub("", _shown(str, error)) == _ADDRESS.sub("", link.message)
+            if type(error) is cls and same_message:
                 return error, dropped
         raise reason
 
@@ -240,6 +272,7 @@ class _Opener:
         return error, self._fill(error, missing, imitate=False)
 
     def _assemble(self, cls: Any, link: Link, imitate: bool = False) -> tuple[BaseException, list[str]]:
+        """Build an instance without running its class's `__init__` or, if possible, its `__new__`."""
         dropped = []
         error: BaseException
         if link.group:
@@ -247,10 +280,11 @@ class _Opener:
             error = BaseExceptionGroup.__new__(cls, title, [self.exception(member) for member in members])
         else:
             args = [self._value(part, imitate) for part in link.args]
-            dropped = [f"args[{at}] ({arg!r})" for at, arg in enumerate(args) if isinstance(arg, _Lookalike)]
-            base = next(base for base in cls.__mro__ if base.__module__ == "builtins" and _raisable(base))
+            for position, arg in enumerate(args):
+                if isinstance(arg, _Substitute):
+                    dropped.append(f"args[{position}] ({arg!r})")
             try:
-                error = base.__new__(cls)
+                error = _built_in_base(cls).__new__(cls)
             except TypeError:  # several built-in bases, or an extension type
                 error = cls.__new__(cls)
             _ARGS.__set__(error, tuple(args))
@@ -261,10 +295,11 @@ class _Opener:
         return self._assemble(cls, link, imitate=True)
 
     def _fill(self, error: BaseException, attributes: list[tuple[str, Part]], imitate: bool) -> list[str]:
+        """Set attributes. One that was lost is left out, unless the message needs its substitute."""
         dropped = []
         for name, part in attributes:
             value = self._value(part, imitate)
-            lost = isinstance(value, _Lookalike)
+            lost = isinstance(value, _Substitute)
             try:
                 if imitate or not lost:
                     _set(error, name, value)
@@ -276,26 +311,34 @@ class _Opener:
 
     def _value(self, part: Part, imitate: bool) -> object:
         if part.data is None:
-            return _Lookalike(part)
+            return _Substitute(part)
         try:
             value = self.exception(part.data) if isinstance(part.data, int) else pickle.loads(part.data)
         except Exception:
-            return _Lookalike(part)  # the caller names it as dropped
-        if imitate and (part.as_repr not in ("...", repr(value)) or part.as_str not in ("...", str(value))):
-            return _Lookalike(part)
+            return _Substitute(part)  # the caller names it as dropped
+        if imitate and not _prints_as_before(value, part):
+            return _Substitute(part)
         return value
 
 
-def _raisable(cls: type) -> bool:
-    return issubclass(cls, BaseException)
+def _prints_as_before(value: object, part: Part) -> bool:
+    return part.as_repr in (_NOT_QUOTED, repr(value)) and part.as_str in (_NOT_QUOTED, str(value))
+
+
+def _built_in_base(cls: type) -> type[BaseException]:
+    """Return the nearest built-in exception class, whose `__new__` needs no arguments."""
+    return next(
+        base for base in cls.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException)
+    )
 
 
 def unpack(packed: PackedError) -> tuple[BaseException, str | None]:
     """Rebuild an exception. If that fails, return a `RemoteError` and the reason."""
-    opener = _Opener(packed.links)
-    errors = [opener.exception(index) for index in range(len(packed.links))]
+    unpacker = _Unpacker(packed.links)
+    errors = [unpacker.exception(index) for index in range(len(packed.links))]
+    # The chain is joined only now that every link exists, since it may run in a circle.
     for error, link in zip(errors, packed.links, strict=True):
         _set(error, "__cause__", None if link.cause is None else errors[link.cause])
         _set(error, "__context__", None if link.context is None else errors[link.context])
         _set(error, "__suppress_context__", link.suppress_context)
-    return errors[0], opener.refusals.get(0)
+    return errors[0], unpacker.refusals.get(0)
