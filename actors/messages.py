@@ -107,14 +107,14 @@ class ReviewCoreQueues(NamedTuple):
 class Released(NamedTuple):
     """Nothing of the attempt runs any more, so its cores are free."""
 
-    attempt: int
+    launch_id: int
     seconds: float = 0.0
 
 
 class Quarantined(NamedTuple):
     """The attempt is over for its task, but may still be running."""
 
-    attempt: int
+    launch_id: int
 
 
 # To the monitor, beside facts and the requests that it passes on

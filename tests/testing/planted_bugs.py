@@ -71,11 +71,11 @@ class FreesCoresAtTheCancel(Submitter):
             super().on_released(m.Released(launch.attempt))
 
     def on_released(self, message):
-        if message.attempt in self._launches:
+        if message.launch_id in self._launches:
             super().on_released(message)
 
     def on_quarantined(self, message):
-        if message.attempt in self._launches:
+        if message.launch_id in self._launches:
             super().on_quarantined(message)
 
     def on_withdrawn(self, message):
