@@ -1,4 +1,8 @@
-"""Run functions and programs from async Python. A task always ends, ends once, and says why."""
+"""Run functions and programs from async Python. A task always ends, ends once, and says why.
+
+Each public name is imported when it is first used. Workers import this package too, and must not pay for
+anyio or the actors.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,7 @@
-"""Choosing a runtime's backend and actors from what the user passed."""
+"""Choosing a runtime's backend and actors from what the user passed.
+
+A backend's module is imported only when it is chosen, since Dragon's takes half a second to load.
+"""
 
 import os
 from inspect import getmembers, iscoroutinefunction

@@ -1,4 +1,8 @@
-"""Passing the application's signals on to its tasks, when asked to."""
+"""Passing the application's signals on to its tasks, when asked to.
+
+A batch system warns of preemption by signalling the application. Tasks are in process groups of their own,
+and would not hear it. Handlers are global to a process, so none is installed unless the user asks.
+"""
 
 import signal
 import threading
@@ -13,13 +17,8 @@ class SignalForwarder:
     """Handlers that stand in front of the application's own while a runtime is open."""
 
     def __init__(self, signals: object) -> None:
-        given: list[Any] = (
-            list(signals) if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
-        )
-        by_either = {key: number for number in _FORWARDABLE for key in (number, number.name)}
-        if refused := [each for each in given if not isinstance(each, int | str) or each not in by_either]:
-            raise ValueError(f"forward_signals takes SIGTERM, SIGUSR1 and SIGUSR2, not {refused[0]!r}.")
-        self.signals = {by_either[each] for each in given}
+        given = signals if isinstance(signals, Iterable) and not isinstance(signals, str) else [signals]
+        self.signals = {_forwardable(each) for each in given}
         self._earlier: dict[int, Any] = {}
 
     def install(self, forward: Callable[[int], None]) -> None:
@@ -36,4 +35,12 @@ class SignalForwarder:
     def remove(self) -> None:
         while self._earlier and threading.current_thread() is threading.main_thread():
             number, earlier = self._earlier.popitem()
+            # None stands for a handler that was not installed from Python, and cannot be put back.
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def _forwardable(given: object) -> signal.Signals:
+    for number in _FORWARDABLE:
+        if isinstance(given, int | str) and given in (number, number.name):
+            return number
+    raise ValueError(f"forward_signals takes SIGTERM, SIGUSR1 and SIGUSR2, not {given!r}.")

@@ -1,4 +1,9 @@
-"""The recorder: an actor on a thread of its own, which gathers what tasks do and writes it in batches."""
+"""The recorder: an actor on a thread of its own, which gathers what tasks do and writes it in batches.
+
+It has a thread because the disk may stall, and so it takes its mail from a thread-safe queue and not from an
+anyio stream. Changes of state do not even go through that. The loop keeps the latest one of each attempt in a
+dictionary, so a brief task's three changes cost one row.
+"""
 
 import json
 import logging
@@ -55,7 +60,7 @@ _snapshot = attrgetter(
 
 
 class Changed(NamedTuple):
-    """There is news on the board."""
+    """`_latest` is no longer empty."""
 
 
 class Depends(NamedTuple):
@@ -119,7 +124,7 @@ class Recorder(Actor):
         """Bytes of output that no longer wait in memory."""
         self._run: dict[str, object] = {"hosts": json.dumps({host.name: host.cores for host in hosts})}
         self._rows: dict[str, list[Row]] = {table: [] for table in _TABLES}
-        self._board: dict[object, tuple[Any, ...]] = {}
+        self._latest: dict[object, tuple[Any, ...]] = {}
         self._output: dict[int, list[list[Wrote]]] = {}
         self._values: list[Returned] = []
         self._questions: list[Consult] = []
@@ -133,16 +138,15 @@ class Recorder(Actor):
         self.thread.start()
 
     def post(self, task: TaskDetails) -> None:
-        """From the loop: show a task as it is now. News of one attempt replaces what is still unread, which
-        costs far less than a message each."""
+        """From the loop: note a task as it is now, in place of whatever of this attempt is still unwritten."""
         job = task.job
-        self._board[job.id if job.attempt == 1 else (job.id, job.attempt)] = _snapshot(task)
+        self._latest[job.id if job.attempt == 1 else (job.id, job.attempt)] = _snapshot(task)
         if self._asleep:
             self._asleep = False
             self.tell(Changed())
 
     def on_changed(self, message: Changed) -> None:
-        pass  # the board is read when a batch is due
+        pass  # it only wakes the thread, which reads the changes when a batch is due
 
     def on_depends(self, message: Depends) -> None:
         # Backwards, so that a task that is waited for twice counts as passing its value.
@@ -196,8 +200,8 @@ class Recorder(Actor):
                 self._give_up(f"The recorder failed: {error!r}.")
 
     def _wait(self, due: float) -> None:
-        self._asleep = True
-        if not (self._board or self._output or self._values or self._questions or self._closing):
+        self._asleep = True  # before looking, so that `post` either is seen here or sees this
+        if not (self._latest or self._output or self._values or self._questions or self._closing):
             with suppress(queue.Empty):  # then the batch says only that the run is alive
                 self.receive(self._mailbox.get(timeout=self._settings.record_heartbeat))
         self._asleep = False
@@ -249,7 +253,7 @@ class Recorder(Actor):
         return stored_form(fingerprint)
 
     def _flush(self, last: bool) -> None:
-        changes = list(map(self._board.pop, list(self._board)))
+        changes = list(map(self._latest.pop, list(self._latest)))
         self._read_mail()  # afterwards, so that no task is written as ended without its output and value
         pieces, values = [piece for each in self._output.values() for piece in each], self._values
         self._output, self._values = {}, []
@@ -309,9 +313,11 @@ class Recorder(Actor):
         flooded = sum(map(len, parts)) > _PIECE_BYTES  # then waiting for the disk would fill the backlog
         position = self._append(output_file(self._store.folder, run), parts, "output is", not flooded)
         for piece in pieces:
-            size, kept = sum(each.size for each in piece), piece[0].data is not None
+            first, size = piece[0], sum(each.size for each in piece)
+            kept = first.data is not None
+            source = first.task, first.attempt, first.rank, first.stream
             self._rows["output"].append(
-                (next(self._store.output_ids), run, *piece[0][:5], position if kept else None, size)
+                (next(self._store.output_ids), run, *source, first.time, position if kept else None, size)
             )
             if not kept:
                 self._lose("Output came faster than the record's disk took it, and some is missing.")
@@ -320,17 +326,16 @@ class Recorder(Actor):
 
     def _keep_changes(self, changes: list[tuple[Any, ...]]) -> None:
         run, tasks, attempts = self._store.run, self._rows["tasks"], self._rows["attempts"]
-        for job, entry, history, slots, began, finished, usage, verdict, origin in changes:
+        for job, entry, timeline, slots, began, finished, usage, verdict, origin in changes:
             task, attempt = job.id, job.attempt
-            subject, arguments, key, _, reason, reused_from = entry[:6]
-            state = history[-2]
-            over = state in TERMINAL
-            started = history[3] if len(history) > (4 if over else 2) else NULL
-            ended = history[-1] if over else NULL
+            state = timeline[-2]
+            ran = timeline[2:3] == (State.RUNNING,)
+            started = timeline[3] if ran else NULL
+            ended = timeline[-1] if state in TERMINAL else NULL
             tasks.append((
-                run, task, job.name, key or NULL, self._describe(subject), arguments, _STATE_NAMES[state],
-                history[1], started, ended, attempt, origin.job.id if origin else NULL,
-                reused_from or NULL, reason or NULL,
+                run, task, job.name, entry.key or NULL, self._describe(entry.subject), entry.arguments,
+                _STATE_NAMES[state], timeline[1], started, ended, attempt, origin.job.id if origin else NULL,
+                entry.reused_from or NULL, entry.reason or NULL,
             ))  # fmt: skip
             if slots:
                 cpu, peak = usage or (NULL, NULL)
@@ -362,7 +367,8 @@ class Recorder(Actor):
 def _continues(piece: list[Wrote], message: Wrote) -> bool:
     """Whether output can share the row of the output before it. Rows stay small enough to read whole."""
     last = piece[-1]
-    if last[1:4] != message[1:4] or (last.data is None) != (message.data is None):
+    same_stream = (last.attempt, last.rank, last.stream) == (message.attempt, message.rank, message.stream)
+    if not same_stream or (last.data is None) != (message.data is None):
         return False
     return last.data is None or max(last.size, message.size) * len(piece) < _PIECE_BYTES
 

@@ -1,4 +1,8 @@
-"""`Executor`: the runtime behind the interface of `concurrent.futures`."""
+"""`Executor`: the runtime behind the interface of `concurrent.futures`.
+
+It is meant to replace `ProcessPoolExecutor` without other changes, so its parameters, exceptions and even
+some messages are that class's. This module is the interface; `pool` runs the runtime behind it.
+"""
 
 import concurrent.futures
 import dataclasses

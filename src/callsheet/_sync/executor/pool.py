@@ -1,4 +1,8 @@
-"""An executor's runtime, on a loop in a thread of its own. It outlives the executor until its calls end."""
+"""An executor's runtime, on a loop in a thread of its own. It outlives the executor until its calls end.
+
+The callers of an executor have no event loop, or one that they are about to block. So the runtime gets its
+own loop, while tasks are still spawned in the callers' threads, so that `submit` is a snapshot.
+"""
 
 import asyncio
 import itertools

@@ -1,4 +1,7 @@
-"""The simulated application: it spawns, cancels and waits, by way of the real task table."""
+"""The simulated application: it spawns, cancels and waits, by way of the real task table.
+
+It also checks each task's history after every step, since a wrong state may last for one step only.
+"""
 
 from collections.abc import Iterator
 from signal import SIGUSR1

@@ -1,4 +1,7 @@
-"""The fake backend and operating system. It keeps the same contract as a node agent, and no more."""
+"""The fake backend and operating system. It keeps the same contract as a node agent, and no more.
+
+It knows what really happened to each rank, which the actors only hear about. `rules` compares the two.
+"""
 
 from collections.abc import Iterator
 from signal import SIGKILL, SIGSEGV

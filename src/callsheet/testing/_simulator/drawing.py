@@ -1,4 +1,8 @@
-"""What Hypothesis draws: a scenario, the faults, each channel's priority, and every choice on the way."""
+"""What Hypothesis draws: a scenario, the faults, each channel's priority, and every choice on the way.
+
+Picking the next step uniformly would almost never let one channel lag far behind the others, and most races
+need just that. So each channel has a drawn priority, which changes now and then during the run.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -64,7 +68,7 @@ _CHANNELS = {key: index for index, key in enumerate([*_ROUTES, *_OWN_ACCORD, *_B
 _PICKS = 384
 _TIMERS, _STALE_TIMERS = "timers", "stale timers"
 _OPENING_ODDS = 128
-_TICKETS = {"cancel": 3, "late": 3, "timeout": 3, "raise": 2, "crash": 2, "slow": 3, "output": 2}
+_TIMES_IN_DRAW = {"cancel": 3, "late": 3, "timeout": 3, "raise": 2, "crash": 2, "slow": 3, "output": 2}
 # These are nearly always possible, and at full weight would end most runs before they got anywhere.
 _WEIGHTS = {
     "shutdown": 1,
@@ -87,10 +91,10 @@ def _placements(hosts: tuple[Host, ...]) -> list[dict[str, Any]]:
     return [each for each in _PLACEMENTS if not obstacle(demand_of(check_options("Task", each)), hosts)]
 
 
-def _scenario(hosts: tuple[Host, ...], features: tuple[str, ...], style: str, genes: list[bytes]) -> Scenario:
+def _scenario(hosts: tuple[Host, ...], features: tuple[str, ...], style: str, draws: list[bytes]) -> Scenario:
     tasks: list[Description[Any]] = []
     placements = [each for each in _placements(hosts) if style != "brief" or each.keys() <= {"host"}]
-    for name, (placement, limit, retry, after, kind) in zip(_NAMES, genes, strict=False):
+    for name, (placement, limit, retry, after, kind) in zip(_NAMES, draws, strict=False):
         options = {**placements[placement % len(placements)], **_LIMITS[limit % len(_LIMITS)]}
         options |= {"name": name, "retry": _RETRIES[retry % len(_RETRIES)]}
         if after % 4 == 3:
@@ -121,19 +125,24 @@ class Schedule(NamedTuple):
     """A byte for each fault that may happen. Leaving most out lets the rest go deeper."""
     most_faults: int
     fault_odds: int
+    """Out of 256, at each step."""
     shuffle_odds: int
+    """Out of 256, that a step is picked regardless of priority, and its channel given a new one."""
     lingering: bool
     """Whether processes and hosts take longer than any message, as real ones mostly do."""
     priorities: bytes
     picks: bytes
 
     def drive(self, world: World, allowed: Sequence[str]) -> None:
-        urn = [fault for fault in allowed for _ in range(_TICKETS.get(fault, 1))]
-        chosen = [urn[byte % len(urn)] for byte in self.faults if urn]
-        kinds = {_TIMERS, *chosen, *[_STALE_TIMERS] * ("late" in allowed)}
+        eligible = [fault for fault in allowed for _ in range(_TIMES_IN_DRAW.get(fault, 1))]
+        chosen = [eligible[byte % len(eligible)] for byte in self.faults if eligible]
+        kinds = {_TIMERS, *chosen}
+        if "late" in allowed:
+            kinds.add(_STALE_TIMERS)
         priorities, picks = list(self.priorities), iter(self.picks)
-        for verb in ("returns", "dies of the signal", "comes back") if self.lingering else ():
-            priorities[_CHANNELS[verb]] = -1
+        if self.lingering:
+            for verb in ("returns", "dies of the signal", "comes back"):
+                priorities[_CHANNELS[verb]] = -1
         budget, timers, opening = self.most_faults, 0, False
 
         def priority(step: Step) -> int:
@@ -152,9 +161,9 @@ class Schedule(NamedTuple):
             else:
                 step = max(steps, key=priority)
             world.take(step)
-            # Races need a fault within a few steps of a birth, or of another fault.
-            born = len(world.timers) > timers or _has_just_started(world)
-            opening = born or step.sender == "clock" or step.kind in (Launch, Withdraw)
+            # Races need a fault within a few steps of a new process or timer, or of another fault.
+            began = len(world.timers) > timers or _has_just_started(world)
+            opening = began or step.sender == "clock" or step.kind in (Launch, Withdraw)
             timers = len(world.timers)
         world.settle()
 

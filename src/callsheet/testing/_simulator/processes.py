@@ -1,4 +1,7 @@
-"""A simulated rank, and the things that ranks and hosts can do."""
+"""A simulated rank, and the things that ranks and hosts can do.
+
+What they do is named by a verb, so that a story reads as plain text and can be parsed again.
+"""
 
 from dataclasses import dataclass, field
 from signal import SIGKILL

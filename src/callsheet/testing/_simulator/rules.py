@@ -1,4 +1,7 @@
-"""The invariants that compare what the application was told with what happened in the cluster."""
+"""The invariants that compare what the application was told with what happened in the cluster.
+
+Each raises `Broken` with the rule's name. Shrinking keeps to that name, so that it stays with one bug.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias

@@ -1,4 +1,8 @@
-"""What is simulated: tasks, hosts, the kind of backend, and what may go wrong."""
+"""What is simulated: tasks, hosts, the kind of backend, and what may go wrong.
+
+Tasks are ordinary `Task` and `Command` values, so users can explore their own workloads. Only their options
+matter: no function is called and no program is run.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields

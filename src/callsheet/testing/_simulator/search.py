@@ -1,4 +1,7 @@
-"""`explore` and `replay`."""
+"""`explore` and `replay`.
+
+A story is replayed from its text and not from Hypothesis's draws, which change with its version.
+"""
 
 import secrets
 from collections import Counter

@@ -1,4 +1,7 @@
-"""A stage on which nothing is delivered and no time passes, unless the simulator says so."""
+"""A stage on which nothing is delivered and no time passes, unless the simulator says so.
+
+Whatever an actor sends, or sets a timer for, becomes a `Step` that the simulator may take at any later time.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,8 @@
-"""Telling a run as lines of text, following such lines again, and making them fewer."""
+"""Telling a run as lines of text, following such lines again, and making them fewer.
+
+Users keep stories as regression tests, so the wording of a line is a promise. A line names tasks and ranks,
+never launch ids, so that it still makes sense when shrinking has dropped the lines before it.
+"""
 
 import re
 import textwrap

@@ -1,4 +1,7 @@
-"""`walk`: every order of messages and faults, for a small scenario."""
+"""`walk`: every order of messages and faults, for a small scenario.
+
+The search is breadth first, so the first violation that it meets has a short story.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""One run: the actors, the FIFOs between them and the timers, moved on one step at a time."""
+"""One run: the actors, the FIFOs between them and the timers, moved on one step at a time.
+
+There is a FIFO for each pair of sender and receiver, since that is all the order that actors may rely on.
+The real dispatcher keeps more order than that, so a run that is safe here is safe there.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
