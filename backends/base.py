@@ -1,4 +1,9 @@
-"""The base of every backend."""
+"""The base of every backend.
+
+A backend reports facts and never states, so that the promises about a task are kept in one place, whoever
+wrote the backend. Its facts are checked as they are reported, since a wrong one would otherwise break an
+actor far from its cause.
+"""
 
 from __future__ import annotations
 
@@ -75,12 +80,13 @@ class Backend(Actor):
         error = TypeError(f"{type(self).__name__} reported {flaw}")
         error.add_note("Reported at:\n" + "".join(traceback.format_stack()[:-1]).rstrip())
         logging.getLogger("callsheet").error("A backend reported a malformed fact", exc_info=error)
-        if not isinstance(attempt := getattr(fact, "attempt", None), int):
+        launch_id = getattr(fact, "attempt", None)
+        if not isinstance(launch_id, int):
             self._report(BackendBroke(error))
             return
-        self._report(Lost(attempt, error))
+        self._report(Lost(launch_id, error))
         if isinstance(fact, Exited) and isinstance(fact.rank, int):
-            self._report(Exited(attempt, fact.rank, None))  # so much is clear, and frees its cores
+            self._report(Exited(launch_id, fact.rank, None))  # so much is clear, and frees its cores
 
     def prepare(self, launch: Launch, rank: int = 0, *, folder: str | Path | None = None) -> Invocation:
         """Turn a rank of a command or a function into a program to execute.
@@ -115,6 +121,7 @@ class Backend(Actor):
         monitor: Address,
         report: Callable[[Fact | BackendBroke], None],
     ) -> None:
+        """Join a runtime, before `start`. State is made here so that a subclass's `__init__` is its own."""
         self._settings = settings
         self._reactor = reactor
         self._monitor = monitor
@@ -134,6 +141,7 @@ class Backend(Actor):
 
 
 def _flaw(fact: Any) -> str | None:
+    """Say what is wrong with a reported fact, if anything is."""
     if (kind := type(fact)) not in _FIELDS:
         return f"{fact!r:.200}, which is not a fact such as Started or Exited."
     for (name, hint), value in zip(_FIELDS[kind].items(), fact, strict=True):
@@ -149,5 +157,7 @@ def _fits(value: object, hint: Any) -> bool:
     if get_origin(hint) is Literal:
         return value in get_args(hint)
     if get_origin(hint) is tuple:
-        return isinstance(value, tuple) and all(_fits(each, get_args(hint)[0]) for each in value)
-    return isinstance(value, hint) or (isinstance(value, int) and isinstance(0.0, hint))
+        member_hint, *_ = get_args(hint)
+        return isinstance(value, tuple) and all(_fits(each, member_hint) for each in value)
+    takes_float = isinstance(0.0, hint)
+    return isinstance(value, hint) or (takes_float and isinstance(value, int))

@@ -1,4 +1,8 @@
-"""One rank as a program to execute, for backends that start a process for each."""
+"""One rank as a program to execute, for backends that start a process for each.
+
+With it, a backend that can only run a command line gets functions, values and tracebacks too. The other
+side of the files that it writes and reads is `node/worker/once.py`.
+"""
 
 import json
 import os
@@ -12,10 +16,11 @@ from callsheet._model.requests import Launch, PackedFunction
 from callsheet._model.settings import Settings
 from callsheet.backends.node.agent.probe_reader import ProbeReader
 from callsheet.backends.node.worker import context, once
+from callsheet.backends.node.worker.outcome import Outcome
 from callsheet.backends.system.python import python_argv
 from callsheet.backends.system.reactor import Reactor
-from callsheet.backends.wire.messages import Setup
-from callsheet.backends.wire.results import opened
+from callsheet.backends.wire.messages import Setup, StartRank
+from callsheet.backends.wire.results import PROBLEM_IN_PAYLOAD, opened
 
 
 class Invocation:
@@ -29,8 +34,11 @@ class Invocation:
         self, launch: Launch, rank: int, settings: Settings, reactor: Reactor, folder: str | Path | None
     ) -> None:
         job, program, options = launch.job, launch.program, launch.job.options
-        self._attempt, self._rank, self._is_function = launch.attempt, rank, program is None
-        self._testimony = ProbeReader(reactor, settings, -1, 0, is_program=False)
+        self._launch_id = launch.attempt
+        self._rank = rank
+        self._is_function = program is None
+        # There is no process to ask. It is only for reading the dump of a crash.
+        self._probe = ProbeReader(reactor, settings, questions=-1, worker=0, is_program=False)
         self._temporary = tempfile.TemporaryDirectory(
             prefix="callsheet-", dir=folder and Path(folder).absolute()
         )
@@ -46,19 +54,12 @@ class Invocation:
             stall_timeout=options.stall_timeout,
         )
         if program is None:
-            parcel = job.plan.function
-            assert isinstance(parcel, PackedFunction)
-            run = (
-                launch.attempt,
-                None,
-                b"",
-                parcel.pieces,
-                job.arguments,
-                job.inputs,
-                job.id,
-                job.attempt,
+            function = job.plan.function
+            assert isinstance(function, PackedFunction)
+            start = StartRank(
+                launch.attempt, None, b"", function.pieces, job.arguments, job.inputs, job.id, job.attempt
             )
-            once.save(self._folder / once.CALL, (run, setup, settings, list(parcel.texts)))
+            once.save(self._folder / once.CALL, (start, setup, settings, list(function.texts)))
             self.argv = python_argv(once.__name__, str(self._folder))
         else:
             self.argv = list(program.argv)
@@ -73,7 +74,7 @@ class Invocation:
 
     def exited(self, exit_code: int) -> Exited:
         """Return the fact to report, with a function's value, exception or crash, and remove the files."""
-        fact = Exited(self._attempt, self._rank, exit_code, seconds=time.monotonic() - self._began)
+        fact = Exited(self._launch_id, self._rank, exit_code, seconds=time.monotonic() - self._began)
         try:
             return self._with_outcome(fact) if self._is_function else fact
         finally:
@@ -84,12 +85,12 @@ class Invocation:
         self._temporary.cleanup()
 
     def _with_outcome(self, fact: Exited) -> Exited:
-        if (outcome := self._folder / once.OUTCOME).exists():
-            _, code, payload, failed = once.load(outcome)
-            problem = Problem(FailureKind.RAISED) if failed else None  # the payload has the real one
-            return opened(fact._replace(exit_code=code, value=payload, problem=problem))
+        if (saved := self._folder / once.OUTCOME).exists():
+            outcome: Outcome = once.load(saved)
+            problem = PROBLEM_IN_PAYLOAD if outcome.failed else None
+            return opened(fact._replace(exit_code=outcome.exit_code, value=outcome.payload, problem=problem))
         if (status := self._folder / once.STATUS).exists():
             fact = fact._replace(exit_code=once.load(status))
         if (dump := self._folder / once.DUMP).exists():
-            self._testimony.add_dump(dump.read_bytes())
-        return fact._replace(problem=Problem(FailureKind.EXITED), stack=self._testimony.dump())
+            self._probe.add_dump(dump.read_bytes())
+        return fact._replace(problem=Problem(FailureKind.EXITED), stack=self._probe.dump())

@@ -1,48 +1,46 @@
-"""The local backend: one node agent, a child of the application."""
+"""The local backend: one node agent, a child of the application, on the other end of a socket.
+
+It needs no relay and no flow control, since the socket is fast and passes large values as descriptors.
+"""
 
 import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from callsheet._model.facts import (
-    Alive,
-    Exited,
-    Fact,
-    HostLost,
-    HostUp,
-    LaunchFailed,
-    Output,
-    Started,
-    Withdrawn,
-)
-from callsheet._model.requests import Abandon, Launch, Ping, Plan, Withdraw
+from callsheet._model.facts import Exited, Fact, LaunchFailed, Output, Started
+from callsheet._model.requests import Abandon, Launch, Plan
 from callsheet._model.resources import Host
+from callsheet._model.settings import Settings
 from callsheet.backends.agents.backend import AgentBackend
-from callsheet.backends.agents.rendezvous import Sponsor
+from callsheet.backends.agents.connection import TransportListener
+from callsheet.backends.agents.rendezvous import Launcher
 from callsheet.backends.node.start import AgentProcess
 from callsheet.backends.system.allocation import this_host
-from callsheet.backends.wire.frames import Channel, WireError
-from callsheet.backends.wire.messages import Greeting, ReservePort
+from callsheet.backends.system.reactor import Reactor
+from callsheet.backends.wire.channel import Channel
+from callsheet.backends.wire.frames import WireError
+from callsheet.backends.wire.messages import Greeting
+
+# A core queue holds about half of this much work. That outlasts a worker's batch of results and a busy
+# turn of the application's loop, and is still too short for anyone to notice a task waiting behind it.
+_LOOKAHEAD_SECONDS = 0.12
 
 
 class LocalBackend(AgentBackend):
     """Runs tasks on this machine. An agent that dies is replaced."""
 
-    _lookahead = 0.12
+    _lookahead = _LOOKAHEAD_SECONDS
 
     def _attach(self, *args: Any) -> None:
         """Start the agent now, so that its interpreter loads while this one does the rest."""
         super()._attach(*args)
         self._name = socket.gethostname()
-        self._agent: AgentProcess | None = None
-        self._errands: dict[int, Callable[[Fact], None]] = {}
-        """Who hears of each program that is run for the backend itself, as `mpiexec` is."""
-        self._failed_starts = 0
-        self._start_error: str | None = None
-        self._abandoned = False
-        # Until an agent has greeted us, messages are held, so that they can go to another if it fails.
-        self._held: list[tuple[object, int]] | None = []
-        self._start_agent()
+        self._own_programs: dict[int, Callable[[Fact], None]] = {}
+        """Who gets the facts about each program that is run for the backend itself, as `mpiexec` is."""
+        self._transport = LocalTransport(self._name, self._reactor, self.settings)
+        self._connect(
+            self._name, self._transport, start_attempts=self.settings.start_attempts, offer_early=True
+        )
 
     def _detach(self) -> None:
         self.stop()
@@ -51,100 +49,94 @@ class LocalBackend(AgentBackend):
         return [this_host(self._name)]
 
     def stop(self) -> None:
-        if self._agent is not None:
-            agent, self._agent = self._agent, None
-            self._channel.stop_sending()
-            self._channel.close()
-            agent.wait(self.settings.close_timeout)
+        self._transport.close()
 
     def on_abandon(self, abandon: Abandon) -> None:
+        # The jobs first, as in any backend, so that they end as lost and not as if their mpiexec had failed.
+        abandoned = list(self._own_programs.items())
         super().on_abandon(abandon)
-        for attempt, hear in list(self._errands.items()):
-            hear(LaunchFailed(attempt, None, f"host {abandon.host} was lost"))
-        self._abandoned = True
-        if self._agent is None:
-            self._replace_agent()
-        else:
-            self._agent.kill()
+        for launch_id, listener in abandoned:
+            listener(LaunchFailed(launch_id, None, f"host {abandon.host} was lost"))
 
     def _obstacle(self, plan: Plan) -> str | None:
         if not plan.options.mpi:
             return None
-        from callsheet.backends.agents.mpiexec import MISSING, find_mpiexec
+        from callsheet.backends.agents.mpiexec import MISSING, find_mpiexec  # most programs never need it
 
         return MISSING if find_mpiexec(plan) is None else None
 
-    def _sponsor(self, launch: Launch) -> Sponsor | None:
+    def _launcher(self, launch: Launch) -> Launcher | None:
         if not launch.job.options.mpi:
             return None
-        from callsheet.backends.agents.mpiexec import MpiexecSponsor
+        from callsheet.backends.agents.mpiexec import MpiexecLauncher
 
-        return MpiexecSponsor(self, launch)
+        exit_timeout = self.settings.exit_timeout
+        return MpiexecLauncher(launch, self._ranks, self._own_programs, self._reactor, exit_timeout)
 
     def _route(self, fact: Any) -> None:
-        if isinstance(fact, Started | Output | Exited | LaunchFailed) and fact.attempt in self._errands:
-            self._errands[fact.attempt](fact)
+        if isinstance(fact, Started | Output | Exited | LaunchFailed) and fact.attempt in self._own_programs:
+            self._own_programs[fact.attempt](fact)
         else:
             super()._route(fact)
 
-    def _send(self, host: str, message: object, size: int = 0) -> None:
-        if self._held is None:
-            self._channel.send(message, size)
-        elif self._start_error is None:
-            self._held.append((message, size))
-        else:
-            self._refuse(message)
 
-    def _start_agent(self) -> None:
+class LocalTransport:
+    """The socket ends only when the agent and all that it started are dead, so its end confirms a kill."""
+
+    def __init__(self, host: str, reactor: Reactor, settings: Settings) -> None:
+        self._host = host
+        self._reactor = reactor
+        self._settings = settings
+        self._agent: AgentProcess | None = None
+
+    def open(self, listener: TransportListener) -> None:
+        self._listener = listener
+        self._greeted = self._killing = False
         try:
-            self._agent = AgentProcess(self._name, self.settings)
+            self._agent = AgentProcess(self._host, self._settings)
         except OSError as error:
-            self._note_failed_start(str(error))
+            listener.on_closed(str(error))
             return
-        limit = self.settings.frame_bytes
+        limit = self._settings.frame_bytes
         self._channel = Channel(self._reactor, self._agent.socket, limit, self._on_messages, self._on_closed)
 
+    def send(self, message: object, size: int = 0) -> None:
+        self._channel.send(message, size)
+
+    def withdraw(self, launch_id: int) -> bool:
+        return False  # messages arrive in order, and the agent drops a rank that has not started
+
+    def kill(self) -> None:
+        if self._agent is None:
+            self._listener.on_killed(None)
+        else:
+            self._killing = True
+            self._agent.kill()
+
+    def close(self) -> None:
+        """Have the agent end everything and exit, and wait for that."""
+        if self._agent is not None:
+            agent, self._agent = self._agent, None
+            self._channel.stop_sending()
+            self._channel.close()
+            agent.wait(self._settings.close_timeout)
+
     def _on_messages(self, messages: list[Any]) -> None:
-        if self._held is not None and messages and type(messages[0]) is Greeting:
-            held, self._held, self._failed_starts = self._held, None, 0
-            for message, size in held:
-                self._channel.send(message, size)
+        if not self._greeted and messages and type(messages[0]) is Greeting:
             del messages[0]
-        self._hear(messages)
+            self._greeted = True
+            self._listener.on_greeting()
+        self._listener.on_messages(messages)
 
     def _on_closed(self, error: WireError | None) -> None:
         assert self._agent is not None
         agent, self._agent = self._agent, None
         if error is not None:
             agent.kill()
-        end = agent.wait(self.settings.close_timeout)
-        if self._abandoned:
-            self._replace_agent()
-        elif self._held is not None:
-            self._note_failed_start(end)
+        end = agent.wait(self._settings.close_timeout)
+        if self._killing:
+            self._listener.on_killed(None)
+        elif self._greeted:
+            self._listener.on_closed(f"its agent died: {error or end}")
         else:
-            self._deliver(HostLost(self._name, f"its agent died: {error or end}", returning=True))
-
-    def _replace_agent(self) -> None:
-        self._abandoned, self._held = False, []
-        self._start_agent()
-        self._deliver(HostUp(self._name))
-
-    def _note_failed_start(self, error: str) -> None:
-        self._failed_starts += 1
-        if self._failed_starts < self.settings.start_attempts:
-            self._start_agent()
-            return
-        self._start_error = f"the node agent failed to start {self._failed_starts} times: {error}"
-        held, self._held = self._held or [], []
-        for message, _ in held:
-            self._refuse(message)
-
-    def _refuse(self, message: Any) -> None:
-        """Answer in place of an agent that cannot be had."""
-        if type(message) in (tuple, ReservePort):
-            self._route(LaunchFailed(message[0], None, str(self._start_error)))
-        elif isinstance(message, Withdraw):
-            self._deliver(Withdrawn((), message.core_queue))
-        elif isinstance(message, Ping):
-            self._deliver(Alive(message.host))
+            self._listener.on_closed(end)

@@ -1,1 +1,7 @@
-"""The application's side of any node agent."""
+"""The application's side of any node agent, whatever carries the bytes to it.
+
+    AgentBackend - AgentConnection - Transport ... agent
+
+`backend` turns requests into messages and messages into facts. There is one `connection` for each host, and
+it deals with the agent's start, loss and replacement. A backend of this kind adds only a transport.
+"""

@@ -1,173 +1,147 @@
-"""The part of a backend that speaks to node agents, however it reaches them."""
+"""The base of the backends that run tasks under node agents.
 
-import pickle
-from collections.abc import Hashable, Mapping, Sequence
+All that is promised about a task is kept by the agent and by this class. So a subclass only says which
+hosts there are, and gives `_connect` a `Transport` for each. It may also name a `Launcher` for tasks that
+need one.
+"""
+
+from collections.abc import Set
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
-from callsheet._model.facts import Exited, LaunchFailed, Usage
+from callsheet._model.facts import Exited, LaunchFailed
 from callsheet._model.features import FEATURES
-from callsheet._model.requests import Abandon, Inspect, Launch, PackedFunction, Ping, Signal, Withdraw
-from callsheet._model.resources import Slot
-from callsheet.backends.agents.rendezvous import Rendezvous, Sponsor
+from callsheet._model.requests import Abandon, Inspect, Launch, Ping, Signal, Withdraw
+from callsheet.backends.agents.connection import AgentConnection, Transport
+from callsheet.backends.agents.ranks import RankSender
+from callsheet.backends.agents.rendezvous import Launcher, Rendezvous
 from callsheet.backends.base import Backend
 from callsheet.backends.system.threads import in_thread
 from callsheet.backends.wire import payloads, results
-from callsheet.backends.wire.messages import InspectRank, ModuleTexts, PortReserved, Setup, SignalRank
-
-_SETUPS_KEPT = 4096
+from callsheet.backends.wire.messages import PortReserved, Returned
 
 
 class AgentBackend(Backend):
-    """A subclass carries messages with `_send`, and passes what its agents say to `_hear`."""
+    """Its handlers run on the application's loop, and never block."""
 
-    features = frozenset(FEATURES) - {"dragon"}
+    features: Set[str] = frozenset(FEATURES) - {"dragon"}
     blocking = False
 
     def _attach(self, *args: Any) -> None:
         super()._attach(*args)
-        self._setups: dict[Setup, bytes] = {}
-        self._last_setup: tuple[object, object, bytes] = (None, None, b"")
-        self._meetings: dict[int, Rendezvous] = {}
-        self._texts_sent: dict[tuple[str, int], int] = {}
-        """How many modules of each edition each host's agent has."""
+        self._connections: dict[str, AgentConnection] = {}
+        self._ranks = RankSender(self.settings, self._connections)
+        self._rendezvous: dict[int, Rendezvous] = {}  # by launch id
 
-    def _send(self, host: str, message: object, size: int = 0) -> None:
-        raise NotImplementedError
+    # For subclasses
+
+    def _connect(self, host: str, transport: Transport, *, start_attempts: int, offer_early: bool) -> None:
+        """Start an agent on a host. `AgentConnection` explains the options."""
+        connection = self._connections[host] = AgentConnection(
+            host, transport, self._on_messages, start_attempts=start_attempts, offer_early=offer_early
+        )
+        connection.open()
 
     def _address(self, lead: str, hosts: set[str]) -> str:
         """Return the address at which ranks on `hosts` reach the host `lead`."""
         return "127.0.0.1" if hosts == {lead} else lead
 
-    def _sponsor(self, launch: Launch) -> Sponsor | None:
-        """Return what gives the ranks their identity with another launcher, if they need one."""
+    def _launcher(self, launch: Launch) -> Launcher | None:
+        """Return what gives the ranks their identity in MPI or Dragon, if they need one."""
         return None
 
+    # Requests
+
     def on_launch(self, launch: Launch) -> None:
-        if launch.core_queue is not None or (
-            (sponsor := self._sponsor(launch)) is None and launch.size is None
-        ):
-            self._run(launch, launch.slots[0])
-        else:
-            meeting = self._meetings[launch.attempt] = Rendezvous(self, launch, sponsor)
-            meeting.open()
+        if launch.core_queue is None:  # else it is a plain task with one rank, and in a hurry
+            launcher = self._launcher(launch)
+            if launcher is not None or launch.size is not None:
+                self._open_rendezvous(launch, launcher)
+                return
+        self._ranks.start(launch, launch.slots[0])
 
     def on_signal(self, signal: Signal) -> None:
         launch = signal.launch
-        if (meeting := self._meetings.get(launch.attempt)) and not meeting.launched:
-            if signal.stopping:
-                meeting.call_off()
-            return
-        for slot in launch.slots:
-            self._send(
-                slot.host,
-                SignalRank(launch.attempt, _core_queue(launch, slot), signal.number, signal.stopping),
-            )
+        if signal.stopping:
+            self._withdraw_unsent(launch)
+        rendezvous = self._rendezvous.get(launch.attempt)
+        if rendezvous is None or rendezvous.launched:
+            self._ranks.signal(launch, signal.number, signal.stopping)
+        elif signal.stopping:
+            rendezvous.call_off()
 
     def on_inspect(self, inspect: Inspect) -> None:
-        launch = inspect.launch
-        for slot in launch.slots:
-            self._send(slot.host, InspectRank(launch.attempt, _core_queue(launch, slot), slot.rank))
+        self._ranks.inspect(inspect.launch)
 
     def on_withdraw(self, withdraw: Withdraw) -> None:
-        self._send(withdraw.host, withdraw)
+        self._connections[withdraw.host].send(withdraw, 0)
 
     def on_ping(self, ping: Ping) -> None:
-        self._send(ping.host, ping)
+        self._connections[ping.host].send(ping, 0)
 
     def on_abandon(self, abandon: Abandon) -> None:
-        for meeting in list(self._meetings.values()):
-            meeting.lose_host(abandon.host)
-        self._texts_sent = {key: count for key, count in self._texts_sent.items() if key[0] != abandon.host}
-        self._last_setup = (None, None, b"")
+        # The connection comes last, so that nothing about the old agent's tasks is held for the new one.
+        for rendezvous in list(self._rendezvous.values()):
+            rendezvous.lose_host(abandon.host)
+        self._ranks.forget(abandon.host)
+        self._connections[abandon.host].abandon()
 
-    def _run(self, launch: Launch, slot: Slot, rendezvous: Mapping[str, str] | None = None) -> None:
-        attempt, (task, _, plan, arguments, number, inputs), _, core_queue = launch
-        last_plan, last_slot, setup = self._last_setup
-        if plan is not last_plan or slot is not last_slot or rendezvous is not None:
-            setup = self._setup(launch, slot, rendezvous)
-        function: Any = plan.function
-        run = (
-            attempt,
-            core_queue or _core_queue(launch, slot),
-            setup,
-            plan.program if function is None else function.pieces,
-            arguments,
-            inputs,
-            task,
-            number,
+    def _open_rendezvous(self, launch: Launch, launcher: Launcher | None) -> None:
+        lead = launch.slots[0].host
+        rendezvous = self._rendezvous[launch.attempt] = Rendezvous(
+            launch,
+            launcher,
+            lead=self._connections[lead],
+            address=self._address(lead, {slot.host for slot in launch.slots}),
+            ranks=self._ranks,
+            report=self._deliver,
+            on_over=partial(self._rendezvous.pop, launch.attempt),
         )
-        size = len(arguments) + len(inputs) + (_program_size(launch) if function is None else function.size)
-        self._send(slot.host, run, size)
+        rendezvous.open(self._reactor, self.settings.start_timeout)
 
-    def _setup(self, launch: Launch, slot: Slot, rendezvous: Mapping[str, str] | None) -> bytes:
-        options, _, surroundings, function, _, measure = plan = launch.job.plan
-        if isinstance(function, PackedFunction):
-            self._send_texts(slot.host, function)
-        setup = Setup(
-            surroundings,
-            slot,
-            launch.size,
-            is_program=function is None,
-            fresh=function is not None and (options.fresh or rendezvous is not None),
-            mpi=options.mpi,
-            measure=measure,
-            stall_timeout=options.stall_timeout,
-            rendezvous=tuple((rendezvous or {}).items()),
-            edition=function.edition if isinstance(function, PackedFunction) else 0,
-        )
-        if rendezvous is not None:
-            return pickle.dumps(setup)
-        if (pickled := self._setups.get(setup)) is None:
-            if len(self._setups) >= _SETUPS_KEPT:
-                self._setups.clear()
-            pickled = self._setups[setup] = pickle.dumps(setup)
-        if function is not None and len(function) <= self.settings.send_ahead_bytes:
-            self._last_setup = (plan, slot, pickled)
-        return pickled
+    def _withdraw_unsent(self, launch: Launch) -> None:
+        """A signal may overtake a rank that is still on its way, so that rank must never arrive."""
+        hosts = {slot.host for slot in launch.slots}
+        unreached = {host for host in hosts if self._connections[host].withdraw(launch.attempt)}
+        for slot in launch.slots:
+            if slot.host in unreached:
+                self._route(Exited(launch.attempt, slot.rank, None, started=False, stopped=True))
 
-    def _send_texts(self, host: str, parcel: PackedFunction) -> None:
-        sent = self._texts_sent.get((host, parcel.edition), 0)
-        if texts := tuple(parcel.texts[sent:]):
-            self._texts_sent[host, parcel.edition] = sent + len(texts)
-            size = sum(len(each.text or b"") + len(each.contents or b"") for each in texts)
-            self._send(host, ModuleTexts(parcel.edition, texts), size)
+    # What the agents say
 
-    def _hear(self, messages: Sequence[Any]) -> None:
+    def _on_messages(self, host: str, messages: list[Any]) -> None:
         monitor = self._monitor
         for message in messages:
-            kind = type(message)
-            if kind is tuple:
-                attempt, seconds, payload, usage = message
-                usage = usage and Usage(*usage)
-                if type(payload) is bytes:
-                    monitor.tell(results.returned(attempt, seconds, payload, usage))
-                else:
-                    self._unpack(Exited(attempt, 0, 0, payload, seconds, stopped=False, usage=usage))
-            elif kind is Exited:
-                self._unpack(message)
-            elif kind is PortReserved:
-                if meeting := self._meetings.get(message.attempt):
-                    meeting.set_port(message.port)
+            if type(message) is Returned and type(message.payload) is bytes:  # as most tasks end
+                monitor.tell(results.opened_inline(message))
             else:
-                self._route(message)
+                self._on_message(host, message)
 
-    def _unpack(self, exited: Exited) -> None:
+    def _on_message(self, host: str, message: Any) -> None:
+        """Override this to take messages of a transport's own."""
+        if isinstance(message, Returned):
+            self._open_result(results.as_exited(message))
+        elif isinstance(message, Exited):
+            self._open_result(message)
+        elif isinstance(message, PortReserved):
+            if rendezvous := self._rendezvous.get(message.launch_id):
+                rendezvous.set_port(message.port)
+        else:
+            self._route(message)
+
+    def _open_result(self, exited: Exited) -> None:
+        def on_loaded(loading: Future[Exited]) -> None:
+            self._reactor.call(lambda: self._route(loading.result()))
+
         if isinstance(exited.value, payloads.Blob):  # large enough to stall the loop
-            loading = in_thread("loading", lambda: results.opened(exited))
-            loading.add_done_callback(lambda done: self._reactor.call(lambda: self._route(done.result())))
+            in_thread("loading", partial(results.opened, exited)).add_done_callback(on_loaded)
         else:
             self._route(results.opened(exited))
 
     def _route(self, fact: Any) -> None:
-        if isinstance(fact, Exited | LaunchFailed) and fact.attempt in self._meetings:
-            self._meetings[fact.attempt].note_end(fact)
+        """Pass a fact to the monitor. The end of a rank goes by way of its rendezvous, if it has one."""
+        if isinstance(fact, Exited | LaunchFailed) and fact.attempt in self._rendezvous:
+            self._rendezvous[fact.attempt].note_end(fact)
         else:
             self._deliver(fact)
-
-
-def _core_queue(launch: Launch, slot: Slot) -> Hashable:
-    return launch.core_queue or (launch.attempt, slot.rank)
-
-
-def _program_size(launch: Launch) -> int:
-    return len(launch.program.stdin or b"") if launch.program else 0

@@ -1,66 +1,85 @@
-"""Introducing the ranks of one attempt to each other before they start."""
+"""Introducing the ranks of one attempt to each other before they start.
 
-from __future__ import annotations
+Ranks find each other through variables: an address and a port for torch, and an identity for MPI or Dragon.
+Neither is known when the launch is asked for. So the ranks wait here until the agent of rank 0 has reserved
+a port and any launcher has answered, and both are held until the last rank has ended.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol, TypeAlias
 
-from callsheet._model.facts import Exited, LaunchFailed
+from callsheet._model.facts import Exited, Fact, LaunchFailed
 from callsheet._model.requests import Launch
+from callsheet.backends.agents.connection import AgentConnection
+from callsheet.backends.agents.ranks import RankSender
+from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.messages import ReleasePort, ReservePort
 
-if TYPE_CHECKING:
-    from callsheet.backends.agents.backend import AgentBackend
+Identities: TypeAlias = Sequence[Mapping[str, str]]
+"""The variables that a launcher gave each rank, in order."""
 
 
-class Sponsor(Protocol):
-    """Another launcher, such as mpiexec, which starts a stand-in for each rank.
+class Launcher(Protocol):
+    """Something else that launches processes, such as mpiexec. It starts a placeholder for each rank.
 
-    A stand-in only hands over the variables that its launcher gave it. The real rank runs under the node
+    A placeholder only hands over the variables that its launcher gave it. The real rank runs under the node
     agent with those variables, and so keeps its output, stack, value and every other promise.
     """
 
-    def open(
-        self, ready: Callable[[Sequence[Mapping[str, str]]], None], failed: Callable[[str], None]
-    ) -> None:
-        """Call `ready` with each rank's variables, or `failed`."""
+    def open(self, ready: Callable[[Identities], None], failed: Callable[[str], None]) -> None:
+        """Start the placeholders, and call `ready`, or `failed` with the reason."""
 
     def close(self, closed: Callable[[], None]) -> None:
-        """End the stand-ins, and call `closed` when they are gone."""
+        """End the placeholders, and call `closed` when they are gone."""
 
 
 class Rendezvous:
-    """Holds a port on rank 0's host, and the sponsor, from before the first rank until after the last."""
-
-    def __init__(self, backend: AgentBackend, launch: Launch, sponsor: Sponsor | None) -> None:
-        self._backend = backend
+    def __init__(
+        self,
+        launch: Launch,
+        launcher: Launcher | None,
+        *,
+        lead: AgentConnection,
+        address: str,
+        ranks: RankSender,
+        report: Callable[[Fact], None],
+        on_over: Callable[[], object],
+    ) -> None:
+        """`lead` is the connection to rank 0's host, which the other ranks reach at `address`."""
         self._launch = launch
-        self._sponsor = sponsor
-        self._lead = launch.slots[0].host
-        self._live = {slot.rank for slot in launch.slots}
-        self._shared: dict[str, str] | None = {} if launch.size is None else None
-        self._identities: Sequence[Mapping[str, str]] | None = None if sponsor else [{}] * len(launch.slots)
+        self._launcher = launcher
+        self._lead = lead
+        self._address = address
+        self._ranks = ranks
+        self._report = report
+        self._on_over = on_over
+        self._live = {slot.rank for slot in launch.slots}  # those whose end has not been noted
+        # Each of these two is None while it is awaited.
+        self._common: Mapping[str, str] | None = {} if launch.size is None else None
+        self._identities: Identities | None = [{}] * len(launch.slots) if launcher is None else None
         self.launched = False
+        """Whether the ranks have been sent to their agents."""
 
-    def open(self) -> None:
-        if self._shared is None:
-            self._backend._send(self._lead, ReservePort(self._launch.attempt))
-        if self._sponsor is not None:
-            timeout = self._backend.settings.start_timeout
+    def open(self, reactor: Reactor, timeout: float) -> None:
+        if self._launcher is not None:
             late = f"its launcher did not start the ranks within {timeout:g} s"
-            self._deadline = self._backend._reactor.after(timeout, lambda: self._fail(late))
-            self._sponsor.open(self._set_identities, self._fail)
+            self._deadline = reactor.after(timeout, lambda: self._fail(late))
+        if self._common is None:
+            self._lead.send(ReservePort(self._launch.attempt), 0)
+        if self._launcher is not None and self._live:  # a connection without an agent refuses at once
+            self._launcher.open(self._set_identities, self._fail)
 
     def set_port(self, port: int) -> None:
-        address = self._backend._address(self._lead, {slot.host for slot in self._launch.slots})
-        self._shared = {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        self._common = {"MASTER_ADDR": self._address, "MASTER_PORT": str(port)}
         self._start_if_ready()
 
     def call_off(self) -> None:
+        """End the ranks before they have been sent."""
         for rank in sorted(self._live):
             self.note_end(Exited(self._launch.attempt, rank, None, started=False, stopped=True))
 
     def lose_host(self, host: str) -> None:
+        """The monitor itself ends the ranks on a lost host, so nothing is reported about them."""
         if not self._live:
             return
         self._live -= {slot.rank for slot in self._launch.slots if slot.host == host}
@@ -74,11 +93,11 @@ class Rendezvous:
             return
         self._live = set() if fact.rank is None else self._live - {fact.rank}
         if self._live:
-            self._backend._deliver(fact)
-        else:  # the task ends with its last rank, and by then the stand-ins must be gone too
-            self._close(lambda: self._backend._deliver(fact))
+            self._report(fact)
+        else:  # the task ends with its last rank, and by then the placeholders must be gone too
+            self._close(lambda: self._report(fact))
 
-    def _set_identities(self, identities: Sequence[Mapping[str, str]]) -> None:
+    def _set_identities(self, identities: Identities) -> None:
         self._identities = identities
         self._start_if_ready()
 
@@ -87,16 +106,17 @@ class Rendezvous:
             self.note_end(LaunchFailed(self._launch.attempt, None, reason))
 
     def _start_if_ready(self) -> None:
-        if self._shared is not None and self._identities is not None and self._live and not self.launched:
-            self.launched = True
-            for slot in self._launch.slots:
-                self._backend._run(self._launch, slot, {**self._shared, **self._identities[slot.rank]})
+        if self._common is None or self._identities is None or self.launched or not self._live:
+            return
+        self.launched = True
+        for slot in self._launch.slots:
+            self._ranks.start(self._launch, slot, {**self._common, **self._identities[slot.rank]})
 
     def _close(self, then: Callable[[], None]) -> None:
-        del self._backend._meetings[self._launch.attempt]
-        self._backend._send(self._lead, ReleasePort(self._launch.attempt))
-        if self._sponsor is None:
+        self._on_over()
+        self._lead.send(ReleasePort(self._launch.attempt), 0)
+        if self._launcher is None:
             then()
         else:
             self._deadline.cancel()
-            self._sponsor.close(then)
+            self._launcher.close(then)

@@ -23,6 +23,7 @@ from dragon.native.process import Process
 from dragon.native.queue import Queue
 
 from callsheet._model.settings import Settings
+from callsheet.backends.dragon.messages import Batch
 from callsheet.backends.system.threads import in_thread
 from callsheet.backends.wire.flow import Packet
 
@@ -30,8 +31,10 @@ T = TypeVar("T")
 
 _BLOCK_BYTES = 1024  # a message is allocated in the pool; its place in the queue only refers to it
 _PMIX_BYTES_PER_NODE = 2**27  # as Dragon gives its own jobs
-_NAP_SECONDS, _NAPS_BEFORE_BLOCKING = 0.005, 60
-_GATHERING_SECONDS = 0.04
+# A round trip between nodes takes 30 ms or more, so a nap adds little. Together they outlast a slow one.
+_NAP_SECONDS = 0.005
+_NAPS_BEFORE_BLOCKING = 60
+_GATHERING_SECONDS = 0.04  # about one such round trip
 _FOLDER = "/tmp"  # every node has it, and the helpers of an MPI job write to their folder
 
 
@@ -50,8 +53,9 @@ def within(seconds: float, what: str, call: Callable[[], T]) -> T:
 
 class Cluster(NamedTuple):
     nodes: list[str]
-    here: str
-    me: int
+    own_node: str
+    own_process: int
+    """The caller's Dragon process id."""
 
 
 def survey() -> Cluster:
@@ -94,12 +98,12 @@ def mpi_group(
     ranks: Sequence[tuple[Sequence[str], str]],
     managed: bool,
     settings: Settings,
-    judge: Callable[[bool], None],
+    on_checked: Callable[[bool], None],
 ) -> Iterator[None]:
     """Start a command for each rank, on its node, as one PMIx job. On leaving, wait for them to end.
 
     These are the steps of `ProcessGroup(pmi=PMIX)`, which always takes its job down, even when that is
-    fatal. `judge` learns whether a job across nodes had to be left standing.
+    fatal. `on_checked` learns whether a job across nodes had to be left standing.
     """
     nodes = list(dict.fromkeys(node for _, node in ranks))
     options = ProcessOptions(make_inf_channels=managed)
@@ -133,7 +137,8 @@ def mpi_group(
         if len(nodes) > 1:
             leftovers = stack.pop_all()
             time.sleep(settings.exit_timeout)  # nothing tells when PMIx has dealt with the ranks' ends
-            judge(stranded := _is_in_fence(store, len(nodes)))
+            stranded = _is_in_fence(store, len(nodes))
+            on_checked(stranded)
             if not stranded:
                 leftovers.close()
 
@@ -153,8 +158,8 @@ def _is_in_fence(store: Any, nodes: int) -> bool:
 class Inbox:
     """A queue on this node, for one thread to read.
 
-    Dragon's blocking `get` spins before it sleeps, so under steady traffic it burns a core. Where mail
-    comes from `afar`, and is slow anyway, this looks between naps for a while before it blocks.
+    Dragon's blocking `get` spins before it sleeps, so under steady traffic it burns a core. Where messages
+    come from `afar`, and are slow anyway, this looks between naps for a while before it blocks.
     """
 
     def __init__(self, capacity: int, afar: bool) -> None:
@@ -163,16 +168,17 @@ class Inbox:
         self._queue = Queue(capacity, block_size=_BLOCK_BYTES, policy=here, pickler=pickle)
         self.address: str = self._queue.serialize()
 
-    def get(self, timeout: float | None = None) -> Any:
-        """Return the next message, or None if none came in time."""
+    def get(self, timeout: float | None = None) -> Batch | None:
+        """Return the next batch, or None if none came in time."""
         for _ in range(self._naps):
             if not self._queue.empty():
                 break
             time.sleep(_NAP_SECONDS)
         try:
-            return self._queue.get(timeout=timeout)
+            batch: Batch | None = self._queue.get(timeout=timeout)
         except queue.Empty:
             return None
+        return batch
 
     def interrupt(self, timeout: float) -> None:
         """Have `get` return None."""
@@ -185,13 +191,14 @@ class Inbox:
 class Outbox:
     """Another process's `Inbox`, for one thread to write to."""
 
-    def __init__(self, address: str, timeout: float, afar: bool) -> None:
+    def __init__(self, address: str, settings: Settings, afar: bool) -> None:
         self._afar = afar
         self._queue = Queue.attach(address, pickler=pickle)
-        self._timeout = timeout
+        # A slow `put` must not give a host up before its silence would, or while the reader is starting.
+        self._timeout = max(settings.host_timeout, settings.start_timeout)
 
     def forward(self, sender: int | None, unsent: queue.SimpleQueue[Any], last: type) -> None:
-        """Pass messages on as `(sender, batch)`, up to and including one of the type `last`.
+        """Pass messages on in batches, up to and including one of the type `last`.
 
         Across nodes a `put` spins for a round trip. So each takes all that has gathered meanwhile, and
         a steady flow of small packets is given time to gather.
@@ -201,12 +208,9 @@ class Outbox:
             batch = [unsent.get()]
             while not (unsent.empty() or isinstance(batch[-1], last)):
                 batch.append(unsent.get())
-            self._queue.put((sender, batch), timeout=self._timeout)
-            if (
-                self._afar
-                and len(batch) > 1
-                and not any(isinstance(each, Packet) and each.piece for each in batch)
-            ):
+            self._queue.put(Batch(sender, batch), timeout=self._timeout)
+            transferring = any(isinstance(each, Packet) and each.piece for each in batch)
+            if self._afar and len(batch) > 1 and not transferring:
                 time.sleep(_GATHERING_SECONDS)
 
     def close(self) -> None:

@@ -1,15 +1,16 @@
-"""What the application and a relay say to each other, beside what they pass on for the agent."""
+"""What the application and a Dragon relay say to each other, beside what they pass on for the agent."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from callsheet._model.resources import Host
 from callsheet._model.settings import Settings
 
 
-class Assignment(NamedTuple):
+class RelayConfig(NamedTuple):
     """A relay's command line. Other users can read that, so it holds no variable's value."""
 
-    station: int
+    relay_id: int
+    """A relay that replaces another gets a new one, so that late messages of the old one do no harm."""
     host: str
     application: int
     """Its Dragon process id."""
@@ -21,60 +22,71 @@ class Assignment(NamedTuple):
     settings: Settings
 
 
+class Batch(NamedTuple):
+    """One item of a Dragon queue."""
+
+    sender: int | None
+    """A relay's id, or None for the application."""
+    messages: list[Any]
+    """Each is a `Packet` or one of the next three."""
+
+
 # Outside the link, since starting and stopping go on without an event loop
 
 
-class Hello(NamedTuple):
+class RelayReady(NamedTuple):
     """A relay's first message."""
 
     address: str
+    """Of its queue."""
     host: Host
-    door: bytes
-    """Where stand-ins on this node call."""
+    placeholder_address: bytes
+    """Of the socket at which placeholders on this node hand over their variables."""
     pmix_trouble: str | None
     agent_trouble: str | None
 
 
-class Dismiss(NamedTuple):
+class StopRelay(NamedTuple):
     """The application's last message. A relay waits for it, so nothing is ever sent to a vanished queue."""
 
     kill: bool
 
 
-class Farewell(NamedTuple):
+class RelayStopped(NamedTuple):
     """A relay's last message: the agent and all that it started are dead."""
 
 
 # On the link
 
 
-class AgentDied(NamedTuple):
-    reason: str
-
-
-class Casting(NamedTuple):
-    """Where one stand-in is to run."""
+class Placeholder(NamedTuple):
+    """Where one rank's placeholder is to run."""
 
     rank: int
     node: str
-    door: bytes
+    address: bytes
+    """The `placeholder_address` of that node's relay."""
 
 
-class StartStandIns(NamedTuple):
-    attempt: int
-    castings: tuple[Casting, ...]
+class StartPlaceholders(NamedTuple):
+    """Each placeholder's relay answers with an `Identity`, or this one with `PlaceholdersFailed`."""
+
+    launch_id: int
+    placeholders: tuple[Placeholder, ...]
     mpi: bool
     dragon: bool
 
 
 class Identity(NamedTuple):
-    attempt: int
+    """The variables that Dragon gave a rank's placeholder."""
+
+    launch_id: int
     rank: int
     variables: dict[str, str]
 
 
-class StandInsFailed(NamedTuple):
-    attempt: int
+class PlaceholdersFailed(NamedTuple):
+    launch_id: int
     reason: str
 
 
@@ -82,11 +94,13 @@ class PmixStranded(NamedTuple):
     """Dragon waits for ever in an MPI job that has ended, and would crash in the next."""
 
 
-class ReleaseStandIns(NamedTuple):
-    attempt: int
+class ReleasePlaceholders(NamedTuple):
+    """Answer with `PlaceholdersReleased`, even if there are none."""
+
+    launch_id: int
 
 
-class StandInsReleased(NamedTuple):
+class PlaceholdersReleased(NamedTuple):
     """Any Dragon processes that the ranks on one host started are gone."""
 
-    attempt: int
+    launch_id: int

@@ -1,4 +1,11 @@
-"""A relay's stand-ins: the processes that Dragon launches in place of a task's ranks."""
+"""A relay's placeholders: the processes that Dragon launches in place of a task's ranks.
+
+Only a process that Dragon started has a Dragon identity or a place in its PMIx job, and both are only
+variables. A placeholder hands them to the relay of its node, and waits, so that Dragon takes the identity to
+be in use. The real rank runs under the agent with those variables.
+
+Every call into Dragon may hang, so each is made on a thread of its own.
+"""
 
 import json
 import logging
@@ -10,16 +17,18 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
+from typing import NamedTuple
 
 from callsheet._model.settings import Settings
 from callsheet.backends.dragon import calls
 from callsheet.backends.dragon.messages import (
-    Casting,
     Identity,
+    Placeholder,
+    PlaceholdersFailed,
+    PlaceholdersReleased,
     PmixStranded,
-    StandInsFailed,
-    StandInsReleased,
-    StartStandIns,
+    ReleasePlaceholders,
+    StartPlaceholders,
 )
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.system.threads import in_thread
@@ -27,134 +36,152 @@ from callsheet.backends.system.threads import in_thread
 logger = logging.getLogger("callsheet")
 
 # It leaves Dragon alone, since only one process can take up an identity. It ends when the relay hangs up.
-_STAND_IN = """
+_PLACEHOLDER = """
 import json, os, socket, sys
-door, attempt, rank, *prefixes = sys.argv[1:]
+address, launch_id, rank, *prefixes = sys.argv[1:]
 mine = {name: value for name, value in os.environ.items() if name.startswith(tuple(prefixes))}
 with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as relay:
-    if not relay.connect_ex(bytes.fromhex(door)):
-        relay.send(json.dumps([int(attempt), int(rank), mine]).encode())
+    if not relay.connect_ex(bytes.fromhex(address)):
+        relay.send(json.dumps([int(launch_id), int(rank), mine]).encode())
         relay.recv(1)
 """
 _MPI_PREFIXES = ("PMIX_", "MPICH_OFI_CXI_PID_BASE", "FI_CXI_RX_MATCH_MODE", "MPIR_CVAR_ENABLE_GPU")
 _CREDENTIALS = struct.Struct("3i")
 
 
-class StandIns:
+class _Waiting(NamedTuple):
+    """A placeholder on this node that has handed over its variables."""
+
+    sock: socket.socket
+    identity: Identity
+
+
+class Placeholders:
     def __init__(self, reactor: Reactor, settings: Settings, tell: Callable[[object], None]) -> None:
+        """`tell` sends the application a message."""
         self._reactor = reactor
         self._settings = settings
         self._tell = tell
-        self._waiting: dict[int, list[tuple[socket.socket, Identity]]] = {}
-        self._releases: dict[int, threading.Event] = {}
-        self._judgements: dict[int, threading.Event] = {}
-        self._strangers: set[socket.socket] = set()
-        self._errands: set[Future[None]] = set()
+        # These three are by launch id.
+        self._waiting: dict[int, list[_Waiting]] = {}
+        self._released: dict[int, threading.Event] = {}  # for the jobs that this relay started
+        self._pmix_checked: dict[int, threading.Event] = {}  # for those of them that span nodes
+        self._unidentified: set[socket.socket] = set()
+        self._calls: set[Future[None]] = set()
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind("")  # a name of the kernel's choosing, which leaves no file
         self._listener.listen(socket.SOMAXCONN)
-        self.door: bytes = self._listener.getsockname()
-        reactor.watch(self._listener.fileno(), self._admit)
+        self.address: bytes = self._listener.getsockname()
+        reactor.watch(self._listener.fileno(), self._accept)
 
-    def start(self, request: StartStandIns) -> None:
-        def report(error: BaseException | None) -> None:
+    def start(self, request: StartPlaceholders) -> None:
+        released = self._released[request.launch_id] = threading.Event()
+        pmix_checked = threading.Event()
+        if request.mpi and len({placeholder.node for placeholder in request.placeholders}) > 1:
+            self._pmix_checked[request.launch_id] = pmix_checked
+
+        def on_pmix_checked(stranded: bool) -> None:
+            if stranded:
+                self._reactor.call(partial(self._tell, PmixStranded()))
+            pmix_checked.set()
+
+        def on_done(error: BaseException | None) -> None:
             if error is not None and released.is_set():
                 logger.error("Dragon did not clean up after a job", exc_info=error)
             elif error is not None:
-                self._tell(StandInsFailed(request.attempt, f"Dragon could not launch it: {error!r}"))
+                self._tell(PlaceholdersFailed(request.launch_id, f"Dragon could not launch it: {error!r}"))
 
-        released = self._releases[request.attempt] = threading.Event()
-        judged = threading.Event()
-        if request.mpi and len({casting.node for casting in request.castings}) > 1:
-            self._judgements[request.attempt] = judged
+        self._in_thread(partial(_launch, request, released, self._settings, on_pmix_checked), on_done)
 
-        def judge(stranded: bool) -> None:
-            if stranded:
-                self._reactor.call(partial(self._tell, PmixStranded()))
-            judged.set()
+    def release(self, request: ReleasePlaceholders) -> None:
+        launch_id = request.launch_id
+        if launch_id in self._released:
+            self._released.pop(launch_id).set()
+        waiting = self._waiting.pop(launch_id, [])
+        pmix_checked = self._pmix_checked.pop(launch_id, None)
+        answer = partial(self._tell, PlaceholdersReleased(launch_id))
+        # A process on a dead node is never seen to end, and the task must end all the same.
+        deadline = self._reactor.after(self._settings.call_timeout, answer)
 
-        self._run(partial(_launch, request, released, self._settings, judge), report)
+        def end() -> None:
+            _end_placeholders(waiting)
+            if pmix_checked is not None:  # before the task ends, since its retry may start at once
+                pmix_checked.wait(self._settings.call_timeout)
 
-    def release(self, attempt: int) -> None:
-        def report(error: BaseException | None) -> None:
-            if deadline.callback is not None:
+        def on_done(error: BaseException | None) -> None:
+            if deadline.pending:
                 deadline.cancel()
-                released()
+                answer()
             if error is not None:
                 logger.error("Dragon processes that a task started may outlive it", exc_info=error)
 
-        if attempt in self._releases:
-            self._releases.pop(attempt).set()
-        released = partial(self._tell, StandInsReleased(attempt))
-        # A process on a dead node is never seen to end, and the task must end all the same.
-        deadline = self._reactor.after(self._settings.call_timeout, released)
-        stand_ins, judged = self._waiting.pop(attempt, []), self._judgements.pop(attempt, None)
-
-        def dismiss() -> None:
-            _dismiss(stand_ins)
-            if judged is not None:  # before the task ends, since its retry may start at once
-                judged.wait(self._settings.call_timeout)
-
-        self._run(dismiss, report)
+        self._in_thread(end, on_done)
 
     def close(self) -> None:
-        for each in (self._listener, *self._strangers):
+        for each in (self._listener, *self._unidentified):
             each.close()
-        for attempt in {*self._waiting, *self._releases}:
-            self.release(attempt)
+        for launch_id in {*self._waiting, *self._released}:
+            self.release(ReleasePlaceholders(launch_id))
 
     def wait(self, timeout: float) -> None:
         """Give Dragon time to answer the calls that are under way, and to take its MPI jobs down."""
-        wait(self._errands, timeout)
+        wait(self._calls, timeout)
 
-    def _run(self, work: Callable[[], None], then: Callable[[BaseException | None], None]) -> None:
+    def _in_thread(self, work: Callable[[], None], then: Callable[[BaseException | None], None]) -> None:
         def finish() -> None:
-            self._errands.remove(errand)
-            then(errand.exception())
+            self._calls.remove(call)
+            then(call.exception())
 
-        errand = in_thread("dragon", work)
-        self._errands.add(errand)
-        errand.add_done_callback(lambda _: self._reactor.call(finish))
+        call = in_thread("dragon", work)
+        self._calls.add(call)
+        call.add_done_callback(lambda _: self._reactor.call(finish))
 
-    def _admit(self) -> None:
-        caller, _ = self._listener.accept()
-        credentials = caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(credentials)[1] == os.geteuid():
-            self._strangers.add(caller)
-            self._reactor.watch(caller.fileno(), partial(self._listen, caller))
+    def _accept(self) -> None:
+        sock, _ = self._listener.accept()
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        _pid, user, _group = _CREDENTIALS.unpack(credentials)
+        if user == os.geteuid():
+            self._unidentified.add(sock)
+            self._reactor.watch(sock.fileno(), partial(self._read_identity, sock))
         else:
-            caller.close()  # the socket has no file, and so no permissions
+            sock.close()  # the listener has no file, and so no permissions to keep other users out
 
-    def _listen(self, caller: socket.socket) -> None:
-        self._reactor.unwatch(caller.fileno())
-        self._strangers.remove(caller)
-        if said := caller.recv(caller.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)):
+    def _read_identity(self, sock: socket.socket) -> None:
+        self._reactor.unwatch(sock.fileno())
+        self._unidentified.remove(sock)
+        longest = sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
+        if said := sock.recv(longest):
             identity = Identity(*json.loads(said))
-            self._waiting.setdefault(identity.attempt, []).append((caller, identity))
+            self._waiting.setdefault(identity.launch_id, []).append(_Waiting(sock, identity))
             self._tell(identity)
         else:
-            caller.close()
+            sock.close()
 
 
-def _dismiss(stand_ins: list[tuple[socket.socket, Identity]]) -> None:
-    for caller, identity in stand_ins:
-        with caller:  # last, so that an answer to the dead rank still has somewhere to go
+def _end_placeholders(waiting: list[_Waiting]) -> None:
+    for sock, identity in waiting:
+        with sock:  # closed last, so that an answer to the dead rank still has somewhere to go
             if process := identity.variables.get("DRAGON_MY_PUID"):
                 calls.end_descendants(int(process))
 
 
 def _launch(
-    request: StartStandIns, released: threading.Event, settings: Settings, judge: Callable[[bool], None]
+    request: StartPlaceholders,
+    released: threading.Event,
+    settings: Settings,
+    on_pmix_checked: Callable[[bool], None],
 ) -> None:
+    """Start the placeholders. An MPI job's are a group, which must be taken down once it is released."""
     prefixes = [*(_MPI_PREFIXES if request.mpi else ()), *(["DRAGON_"] if request.dragon else ())]
 
-    def command(casting: Casting) -> tuple[list[str], str]:
-        terms = [casting.door.hex(), str(request.attempt), str(casting.rank), *prefixes]
-        return [sys.executable, "-I", "-S", "-c", _STAND_IN, *terms], casting.node
+    def command(placeholder: Placeholder) -> tuple[list[str], str]:
+        arguments = [placeholder.address.hex(), str(request.launch_id), str(placeholder.rank), *prefixes]
+        return [sys.executable, "-I", "-S", "-c", _PLACEHOLDER, *arguments], placeholder.node
 
+    commands = [command(placeholder) for placeholder in request.placeholders]
     if request.mpi:
-        with calls.mpi_group(list(map(command, request.castings)), request.dragon, settings, judge):
+        with calls.mpi_group(commands, request.dragon, settings, on_pmix_checked):
             released.wait()
     else:
-        for casting in request.castings:
-            calls.start_process(*command(casting))
+        for argv, node in commands:
+            calls.start_process(argv, node)

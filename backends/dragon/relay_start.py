@@ -1,21 +1,24 @@
-"""A relay's first steps on its node: finding what it may use, and what Dragon can do there."""
+"""A relay's first steps on its node: finding what it may use, and what Dragon can do there.
+
+They are apart from `relay.py` because they must come before Dragon is imported: the agent has to inherit
+the right CPUs and variables, and can start during the half second that the import takes.
+"""
 
 import os
 import pickle
 import resource
 import shlex
-import signal
 import subprocess
 import sys
 import traceback
 from pathlib import Path
 
 from callsheet._model.environment import of_the_host
-from callsheet.backends.dragon.messages import Assignment
+from callsheet.backends.dragon.messages import RelayConfig
 from callsheet.backends.node.start import AgentProcess
+from callsheet.backends.system.processes import ignore_job_signals
 
-# Batch systems send these to every process of a job. What they mean is for the application to say.
-_NOT_FOR_US = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# In a process of its own, with the variables of Dragon's service, which is what will load the library.
 _LOAD_PMIX = """
 import ctypes, sys
 try:
@@ -25,41 +28,41 @@ except (OSError, AttributeError) as error:
 """
 
 
-def main(config: str) -> None:
+def main(pickled_config: str) -> None:
     try:
-        _serve(pickle.loads(bytes.fromhex(config)))
+        _serve(pickle.loads(bytes.fromhex(pickled_config)))
     except BaseException:
         traceback.print_exc()
         os._exit(1)  # the agent sees this, and kills everything
     os._exit(0)  # without waiting for Dragon's threads
 
 
-def _serve(job: Assignment) -> None:
-    for number in _NOT_FOR_US:
-        signal.signal(number, lambda *_: None)
+def _serve(config: RelayConfig) -> None:
+    ignore_job_signals()
     # The parent is Dragon's service on this node, and has the allocation as the batch system gave it.
     # Its children get every CPU of the machine, and the application's list of GPUs.
     os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     native = _environment_of(os.getppid())
-    if not job.beside_application:
+    if not config.beside_application:
         for name in list(filter(of_the_host, os.environ)):
             del os.environ[name]
         os.environ.update({name: value for name, value in native.items() if of_the_host(name)})
     # An agent that starts with the application's variables can fork its workers, and need not exec them.
-    names = {*job.variables, *(() if job.beside_application else filter(of_the_host, native))}
+    names = {*config.variables, *(() if config.beside_application else filter(of_the_host, native))}
     env = {name: value for name, value in os.environ.items() if name in names}
     # Both start while Dragon is being imported.
-    agent = AgentProcess(job.host, job.settings, remote=True, env=env)
-    probe = subprocess.Popen(
+    agent = AgentProcess(config.host, config.settings, remote=True, env=env)
+    pmix_check = subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _LOAD_PMIX], env=native, stderr=subprocess.PIPE, text=True
     )
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each large value and stand-in takes one
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each large value and placeholder takes one
 
-    from callsheet.backends.dragon.relay import Relay
+    from callsheet.backends.dragon.relay import DragonRelay
 
-    complaint = probe.communicate(timeout=job.settings.start_timeout)[1].strip()
-    Relay(job, agent).serve(_pmix_advice(job.host, complaint) if probe.returncode else None)
+    _, complaint = pmix_check.communicate(timeout=config.settings.start_timeout)
+    pmix_trouble = _pmix_advice(config.host, complaint.strip()) if pmix_check.returncode else None
+    DragonRelay(config, agent).serve(pmix_trouble)
 
 
 def _environment_of(pid: int) -> dict[str, str]:

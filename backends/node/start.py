@@ -1,4 +1,8 @@
-"""Starting and ending a node agent on this machine."""
+"""Starting and ending a node agent on this machine, for the application or for a relay.
+
+It starts a new interpreter, and never forks the caller, which may have threads and much memory. The agent
+needs such a parent on its own host: large values reach it as descriptors, over an inherited socket.
+"""
 
 import fcntl
 import os
@@ -10,8 +14,10 @@ from collections.abc import Mapping
 
 from callsheet._model.lines import decode
 from callsheet._model.settings import Settings
+from callsheet.backends.node.agent import watchdog
 from callsheet.backends.system import linux
 from callsheet.backends.system.python import python_argv
+from callsheet.backends.wire.messages import AgentConfig
 
 
 def _off_standard_streams(sock: socket.socket) -> socket.socket:
@@ -28,6 +34,7 @@ class AgentProcess:
     ) -> None:
         """With `remote`, variables that belong to a host come from `env`, not from the application."""
         self._tail_bytes = settings.stderr_tail_bytes
+        # A file, since nobody reads it until the end, and a full pipe would stop the agent.
         self._errors = open(linux.open_memory_file("callsheet-agent"), "w+b")  # noqa: SIM115
         try:
             self.socket, theirs = map(_off_standard_streams, socket.socketpair())
@@ -35,10 +42,10 @@ class AgentProcess:
             self._errors.close()
             raise
         with theirs:
-            config = pickle.dumps((theirs.fileno(), os.getpid(), host, settings, remote)).hex()
+            config = AgentConfig(theirs.fileno(), os.getpid(), host, settings, remote)
             try:
-                self._keeper = subprocess.Popen(
-                    python_argv("callsheet.backends.node.agent.watchdog", config),
+                self._watchdog = subprocess.Popen(
+                    python_argv(watchdog.__name__, pickle.dumps(config).hex()),
                     stdin=subprocess.DEVNULL,
                     stdout=self._errors,
                     stderr=self._errors,
@@ -52,17 +59,17 @@ class AgentProcess:
                 raise
 
     def kill(self) -> None:
-        """Have the keeper kill the agent and everything below it."""
-        self._keeper.send_signal(signal.SIGHUP)
-        self._keeper.send_signal(signal.SIGCONT)
+        """Have the watchdog kill the agent and everything below it."""
+        self._watchdog.send_signal(watchdog.KILL_AGENT)
+        self._watchdog.send_signal(signal.SIGCONT)  # in case it has been stopped
 
     def wait(self, timeout: float) -> str:
         """Wait for the end, and return how it came."""
         try:
-            code = self._keeper.wait(timeout)
+            code = self._watchdog.wait(timeout)
         except subprocess.TimeoutExpired:
-            self._keeper.kill()
-            code = self._keeper.wait()
+            self._watchdog.kill()
+            code = self._watchdog.wait()
         with self._errors:
             self._errors.seek(max(0, os.fstat(self._errors.fileno()).st_size - self._tail_bytes))
             said = decode(self._errors.read()).strip()

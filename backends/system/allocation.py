@@ -1,4 +1,7 @@
-"""What this process may use of its machine: the allocation, not the hardware."""
+"""What this process may use of its machine: the allocation, not the hardware.
+
+Under a batch system or in a container, `os.cpu_count` names far more cores than a program is given.
+"""
 
 import math
 import os
@@ -39,7 +42,8 @@ def _cpu_quotas() -> Iterator[int]:
     for group in _own_cgroups("cpu"):
         text = _read(group, "cpu.max") or _read(group, "cpu.cfs_quota_us") + _read(group, "cpu.cfs_period_us")
         if match := re.fullmatch(r"(\d+)\s+(\d+)\s*", text):
-            yield math.ceil(int(match[1]) / int(match[2]))
+            quota, period = map(int, match.groups())
+            yield math.ceil(quota / period)
 
 
 def out_of_memory_kills() -> int:

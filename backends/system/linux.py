@@ -74,7 +74,7 @@ def open_memory_file(name: str) -> int:
 
 def largest_file() -> int:
     """Return `ulimit -f` in bytes. It holds for files in memory too."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 

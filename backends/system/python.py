@@ -1,4 +1,8 @@
-"""The command line of a new interpreter that has this one's flags, and can import what it can."""
+"""The command line of a new interpreter that has this one's flags, and can import what it can.
+
+It calls a module's `main`, and never runs the application's own main module again. The import path goes on
+the command line, since PYTHONPATH would be seen by every task.
+"""
 
 import os
 import sys

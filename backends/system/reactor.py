@@ -1,4 +1,9 @@
-"""Descriptors, timers and calls from other threads, behind one descriptor that any event loop can watch."""
+"""Descriptors, timers and calls from other threads, behind one descriptor that any event loop can watch.
+
+The runtime must work on asyncio, uvloop and trio, and must clean up when the loop has already ended. An
+agent has no such library at all. All of them can wait for one descriptor, so all I/O is written once, as
+callbacks of this class.
+"""
 
 import heapq
 import itertools
@@ -9,7 +14,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from callsheet.backends.system import linux
 
@@ -25,10 +30,22 @@ class Timer:
         self._reactor = reactor
         self.callback: Callback | None = callback
 
+    @property
+    def pending(self) -> bool:
+        """Whether it has neither fired nor been cancelled."""
+        return self.callback is not None
+
     def cancel(self) -> None:
         if self.callback is not None:
             self.callback = None
             self._reactor.note_cancelled()
+
+
+class _Scheduled(NamedTuple):
+    due: float
+    order: int
+    """Timers that are due together fire in the order in which they were made."""
+    timer: Timer
 
 
 class Reactor:
@@ -37,10 +54,10 @@ class Reactor:
     def __init__(self) -> None:
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
-        self._timers: list[tuple[float, int, Timer]] = []
+        self._timers: list[_Scheduled] = []
         self._timer_order = itertools.count()
         self._cancelled = 0
-        self._alarm = math.inf
+        self._alarm = math.inf  # when the kernel's timer is set for
         self._calls: deque[Callback] = deque()
         self._deferred: dict[Callback, None] = {}
         self._lock = threading.RLock()  # so that no thread rings a bell that has been closed
@@ -74,16 +91,18 @@ class Reactor:
             self._epoll.unregister(fd)
 
     def after(self, seconds: float, callback: Callback) -> Timer:
-        timer, due = Timer(self, callback), time.monotonic() + min(seconds, _LONGEST_WAIT)
-        heapq.heappush(self._timers, (due, next(self._timer_order), timer))
+        timer = Timer(self, callback)
+        due = time.monotonic() + min(seconds, _LONGEST_WAIT)
+        heapq.heappush(self._timers, _Scheduled(due, next(self._timer_order), timer))
         if due < self._alarm:
             self._set_alarm(due)
         return timer
 
     def note_cancelled(self) -> None:
+        """Cancelled timers stay in the heap until they are half of it, which keeps cancelling cheap."""
         self._cancelled += 1
         if self._cancelled > len(self._timers) // 2:
-            self._timers[:] = [entry for entry in self._timers if entry[2].callback is not None]
+            self._timers[:] = [entry for entry in self._timers if entry.timer.pending]
             heapq.heapify(self._timers)
             self._cancelled = 0
 
@@ -135,17 +154,17 @@ class Reactor:
 
     def _run_calls(self) -> None:
         os.eventfd_read(self._bell)
-        for _ in range(len(self._calls)):
+        for _ in range(len(self._calls)):  # those that are added meanwhile wait for the next turn
             self._calls.popleft()()
 
     def _run_timers(self) -> None:
         now, timers = time.monotonic(), self._timers
-        while timers and (timers[0][0] <= now or timers[0][2].callback is None):
-            timer = heapq.heappop(timers)[2]
+        while timers and (timers[0].due <= now or not timers[0].timer.pending):
+            timer = heapq.heappop(timers).timer
             callback, timer.callback = timer.callback, None
             if callback is not None:
                 callback()
-        self._set_alarm(timers[0][0] if timers else math.inf)
+        self._set_alarm(timers[0].due if timers else math.inf)
 
     def _set_alarm(self, due: float) -> None:
         self._alarm = due

@@ -1,4 +1,7 @@
-"""Making a call that may block, without holding up the event loop or the interpreter's exit."""
+"""Making a call that may block, without holding up the event loop or the interpreter's exit.
+
+A pool of threads will not do: a call that never returns would keep its place, and be waited for at exit.
+"""
 
 import threading
 from collections.abc import Callable

@@ -1,8 +1,14 @@
-"""Messages over a transport that may be slow, and whose memory is limited.
+"""Flow control: messages over a transport that may be slow, and whose memory is limited.
 
-Only a window of bytes is on its way at a time. What waits for room is sent fairly: a large value goes in
-pieces, by turns with other large values and with everything else, and urgent messages join the next packet.
-So no transfer, however long, holds up a ping, a signal or another task by more than one window.
+Only a window of bytes is on its way at a time. Each packet takes its cost out of the sender's window, and
+the other end gives that back as a receipt: on a packet that it sends anyway, or on an empty one once it owes
+a good part of the window. Receipts cost nothing, so two full windows cannot wait for each other.
+
+What waits for room is sent fairly: a large value goes in pieces, by turns with other large values and with
+everything else, and urgent messages join the next packet. So no transfer, however long, holds up a ping, a
+signal or another task by more than one window.
+
+The transport only has to carry packets in order. Nothing here knows what it is.
 """
 
 import io
@@ -12,14 +18,19 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from callsheet._model.requests import make
 from callsheet._model.settings import Settings
 from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends.system import linux
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.payloads import Blob
+from callsheet.backends.wire.rows import Rows, from_rows, to_rows
 
+# Enough pieces that the transport stays busy while receipts are on their way back.
 _PIECES_PER_WINDOW = 16
+# Even an empty packet costs this share, which bounds their number for a queue that counts them.
 _PACKETS_PER_WINDOW = 32
+# Early enough that the sender still has most of its window, and seldom enough to add little traffic.
 _RECEIPTS_PER_WINDOW = 4
 MOST_IN_FLIGHT = 2 * _PACKETS_PER_WINDOW
 """A queue with room for this many is never filled by one link, its receipts included."""
@@ -32,6 +43,8 @@ class LinkError(Exception):
 
 
 class Piece(NamedTuple):
+    """Part of a transfer, which is the large messages that share a key."""
+
     key: Hashable
     part: int
     """Which of the messages' blobs this continues, or `_PICKLE` for the messages, which come last."""
@@ -40,14 +53,25 @@ class Piece(NamedTuple):
 
 
 class Packet(NamedTuple):
+    """What the transport carries."""
+
     number: int
     cost: int
     """What it takes of the window."""
     receipt: int
     """The cost of the packets that its sender has dealt with since its last one."""
-    messages: list[Any]
+    rows: Rows
     piece: Piece | None
     withdrawn: list[Hashable]
+    """The keys of transfers that were begun and will not be finished."""
+
+
+class _Waiting(NamedTuple):
+    """The messages of one key, while they wait for room."""
+
+    messages: list[Any]
+    size: int
+    large: bool
 
 
 class Link:
@@ -67,11 +91,13 @@ class Link:
         self._piece_bytes = self._window // _PIECES_PER_WINDOW
         self._large = min(self._piece_bytes, settings.inline_bytes)  # so whatever has a blob is large
         self._urgent: list[Any] = []
-        self._waiting: OrderedDict[Hashable, tuple[list[Any], int, bool]] = OrderedDict()
+        self._waiting: OrderedDict[Hashable, _Waiting] = OrderedDict()
         self._outgoing: OrderedDict[Hashable, Iterator[Piece]] = OrderedDict()
         self._incoming: dict[Hashable, _Assembly] = {}
         self._withdrawn: list[Hashable] = []
-        self._in_flight = self._owed = self._posted = self._received = 0
+        self._in_flight = 0  # the cost of the packets for which no receipt has come
+        self._owed = 0  # the cost of the packets for which no receipt has been given
+        self._posted = self._received = 0
         self._pieces_turn = False
         self.backlog = 0
         """Bytes that wait for room, not counting the transfers that have begun."""
@@ -92,24 +118,25 @@ class Link:
         if not self._waiting:
             self._reactor.defer(self._pump)
         if key in self._waiting:
-            self._waiting[key][0].append(message)
+            self._waiting[key].messages.append(message)
         else:
             large = key is not None and size > self._large
-            self._waiting[object() if key is None else key] = [message], size, large
+            self._waiting[object() if key is None else key] = make(_Waiting, ([message], size, large))
             self.backlog += size
 
     def send_urgently(self, message: object) -> None:
+        """Send a small message with the next packet, ahead of all that waits."""
         self._urgent.append(message)
         self._reactor.defer(self._pump)
 
     def transfers(self) -> list[Hashable]:
         """Return the keys of the large messages that have not wholly left."""
-        return [*(key for key, (_, _, large) in self._waiting.items() if large), *self._outgoing]
+        return [*(key for key, waiting in self._waiting.items() if waiting.large), *self._outgoing]
 
     def withdraw(self, key: Hashable) -> bool:
         """See to it that the messages with this key never arrive, unless it is too late."""
         if key in self._waiting:
-            self.backlog -= self._waiting.pop(key)[1]
+            self.backlog -= self._waiting.pop(key).size
         elif self._outgoing.pop(key, None):
             self._withdrawn.append(key)
         else:
@@ -119,7 +146,7 @@ class Link:
 
     def receive(self, packet: Packet) -> list[Any]:
         """Take a packet from the other end, and return the messages that it completes."""
-        number, cost, receipt, messages, piece, withdrawn = packet
+        number, cost, receipt, rows, piece, withdrawn = packet
         if number != self._received:
             raise LinkError(f"packet {number} arrived in place of packet {self._received}")
         self._received += 1
@@ -128,14 +155,19 @@ class Link:
         self._reactor.defer(self._pump)
         for key in withdrawn:
             self._incoming.pop(key, None)
+        messages = from_rows(rows)
         if piece is None:
             return messages
         if piece.key not in self._incoming:
             self._incoming[piece.key] = _Assembly()
         self._incoming[piece.key].add(piece)
-        return [*self._incoming.pop(piece.key).messages(), *messages] if piece.last else messages
+        if not piece.last:
+            return messages
+        # The transfer comes first, since an urgent message beside its last piece may be a signal for it.
+        return [*self._incoming.pop(piece.key).messages(), *messages]
 
     def _pump(self) -> None:
+        """Fill the window, by turns with a piece of a transfer and with a batch of small messages."""
         while self._in_flight < self._window and not self.drained:
             self._pieces_turn = not self._pieces_turn
             if self._outgoing and (self._pieces_turn or not self._waiting):
@@ -153,43 +185,46 @@ class Link:
         batch: list[Any] = []
         total = 0
         while self._waiting and total < self._piece_bytes:
-            key, (messages, size, large) = self._waiting.popitem(last=False)
-            self.backlog -= size
-            if large:
-                self._outgoing[key] = _pieces(key, messages, self._piece_bytes)
+            key, waiting = self._waiting.popitem(last=False)
+            self.backlog -= waiting.size
+            if waiting.large:
+                self._outgoing[key] = _pieces(key, waiting.messages, self._piece_bytes)
             else:
-                batch += messages
-                total += size
+                batch += waiting.messages
+                total += waiting.size
         return batch, total
 
     def _next_piece(self) -> Piece:
         key, pieces = self._outgoing.popitem(last=False)
         piece = next(pieces)
         if not piece.last:
-            self._outgoing[key] = pieces
+            self._outgoing[key] = pieces  # behind the other transfers
         return piece
 
     def _emit(self, messages: list[Any], piece: Piece | None, size: int) -> None:
         cost = max(size, self._window // _PACKETS_PER_WINDOW)
         self._in_flight += cost
-        urgent, withdrawn, self._urgent, self._withdrawn = self._urgent, self._withdrawn, [], []
+        urgent, self._urgent = self._urgent, []
+        withdrawn, self._withdrawn = self._withdrawn, []
         self._post_packet(cost, messages + urgent, piece, withdrawn)
 
     def _post_packet(
         self, cost: int, messages: list[Any], piece: Piece | None, withdrawn: list[Hashable]
     ) -> None:
-        self._post(Packet(self._posted, cost, self._owed, messages, piece, withdrawn))
+        self._post(Packet(self._posted, cost, self._owed, to_rows(messages), piece, withdrawn))
         self._posted += 1
         self._owed = 0
 
 
 def _pieces(key: Hashable, messages: list[Any], size: int) -> Iterator[Piece]:
+    """Yield the blobs and then the pickle. Each piece is read when its turn comes, to spare memory."""
     file = io.BytesIO()
     pickler = _BlobsApart(file)
     pickler.dump(messages)
     for blob, part in pickler.parts.items():
-        for start in range(0, blob.size if blob.fd is not None else 0, size):
-            assert blob.fd is not None
+        if blob.fd is None:
+            continue  # it was lost on an earlier hop, and arrives as lost
+        for start in range(0, blob.size, size):
             yield Piece(key, part, os.pread(blob.fd, size, start))
     end = file.tell()
     file.seek(0)
@@ -239,6 +274,7 @@ class _BlobsRejoined(pickle.Unpickler):
         self._blobs = blobs
 
     def persistent_load(self, pid: Any) -> Blob:
-        blob = self._blobs.setdefault(pid[0], Blob(None, 0, ()))
-        _, blob.size, blob.spans = pid
+        part, size, spans = pid
+        blob = self._blobs.setdefault(part, Blob(None, 0, ()))
+        blob.size, blob.spans = size, spans
         return blob

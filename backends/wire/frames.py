@@ -1,6 +1,10 @@
-"""Frames on a Unix socket: each is a length and a pickled list of messages.
+"""Frames on a Unix socket: each is a length, and a pickle of messages in the form of `rows.py`.
 
-A blob's descriptor travels just before its frame, on an empty frame of its own.
+One pickle for many messages is what makes brief tasks cheap: there is one system call for all of them, and
+a function or a setup that they share is written once.
+
+A large value is not copied into a frame. Its `Blob` is a file in memory, whose descriptor travels just
+before the frame that names it, on an empty frame of its own.
 """
 
 import array
@@ -9,18 +13,19 @@ import pickle
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from callsheet._pickling.picklers import PROTOCOL
-from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.payloads import Blob, NeedsDescriptor
+from callsheet.backends.wire.rows import from_rows, to_rows
+
+READ_BYTES = 256 * 1024
+"""The most that one read takes: about what a socket holds, and little enough to keep a turn short."""
 
 _LENGTH = struct.Struct("<Q")
 _EMPTY_FRAME = _LENGTH.pack(0)
-_READ_BYTES = 256 * 1024
-_ROOM_FOR_DESCRIPTOR = socket.CMSG_LEN(4)
-_NO_WAIT = int(socket.MSG_DONTWAIT)
+_ROOM_FOR_DESCRIPTOR = socket.CMSG_LEN(array.array("i").itemsize)
+# As plain numbers, since combining the enum's members is slow.
 _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
 _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 _TRUNCATED = int(socket.MSG_CTRUNC)
@@ -68,6 +73,8 @@ class FrameSplitter:
 
 
 class _BlobPickler(pickle.Pickler):
+    """Leaves blobs out of the pickle, and lists those whose descriptors must go ahead of it."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, PROTOCOL)
         self.blobs: list[Blob] = []
@@ -82,16 +89,18 @@ class _BlobPickler(pickle.Pickler):
 
 def encode(messages: list[Any]) -> list[bytes | Blob]:
     """Return what to send, in order."""
+    rows = to_rows(messages)
     try:
-        return [frame(pickle.dumps(messages, PROTOCOL))]
-    except NeedsDescriptor:
+        return [frame(pickle.dumps(rows, PROTOCOL))]
+    except NeedsDescriptor:  # seldom, and a pickler that looks for blobs is much slower
         file = io.BytesIO()
         pickler = _BlobPickler(file)
-        pickler.dump(messages)
+        pickler.dump(rows)
         return [*pickler.blobs, frame(file.getvalue())]
 
 
 def send_piece(sock: socket.socket, piece: bytes | memoryview | Blob, flags: int = 0) -> int:
+    """Send what the socket takes of one of the pieces that `encode` gave, and return how much that was."""
     if isinstance(piece, Blob):
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [piece.fd or 0]))
         sock.sendmsg([_EMPTY_FRAME], [rights], flags | _NO_SIGPIPE)
@@ -100,22 +109,21 @@ def send_piece(sock: socket.socket, piece: bytes | memoryview | Blob, flags: int
 
 
 def send_blocking(sock: socket.socket, messages: list[Any]) -> None:
-    try:
-        body = pickle.dumps(messages, PROTOCOL)
-    except NeedsDescriptor:
-        *blobs, last = encode(messages)
-        for blob in blobs:
-            send_piece(sock, blob)
-        sock.sendall(last, _NO_SIGPIPE)  # type: ignore[arg-type]
-    else:
-        sock.sendall(_LENGTH.pack(len(body)) + body, _NO_SIGPIPE)
+    """Send one frame, and return when all of it has been written."""
+    for piece in encode(messages):
+        if isinstance(piece, Blob):
+            send_piece(sock, piece)
+        else:
+            sock.sendall(piece, _NO_SIGPIPE)
 
 
 class Receiver:
+    """Reads messages from a socket, and gives each blob the descriptor that came before its frame."""
+
     def __init__(self, sock: socket.socket, frame_limit: int) -> None:
         self._sock = sock
         self._splitter = FrameSplitter(frame_limit)
-        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._buffer = memoryview(bytearray(READ_BYTES))
         self._descriptors: deque[Blob] = deque()
         self.drained = True
         """Whether the last read surely took all that there was."""
@@ -130,15 +138,14 @@ class Receiver:
             raise EOFError from error
         if not size:
             raise EOFError
-        self.drained = size < _READ_BYTES
+        self.drained = size < READ_BYTES
         if extras or seen & _TRUNCATED:
-            fd = array.array("i", extras[0][2]) if extras else None
-            self._descriptors.append(Blob(fd[0] if fd else None, 0, ()))
-            self.drained = False
+            self._descriptors.append(Blob(_descriptor_in(extras), 0, ()))
+            self.drained = False  # the kernel ends a read at a descriptor
         messages = []
         for body in self._splitter.feed(self._buffer[:size]):
             try:
-                messages += self._load_with_blobs(body)
+                messages += from_rows(self._load_with_blobs(body))
             except Exception as error:
                 raise WireError(f"a frame could not be read: {error!r}") from error
         return messages
@@ -152,6 +159,14 @@ class Receiver:
         return _BlobUnpickler(body, self._descriptors).load()
 
 
+def _descriptor_in(extras: list[tuple[int, int, bytes]]) -> int | None:
+    """Return None if this process had no descriptor to spare. That fails only the task that needs it."""
+    for _level, _kind, data in extras:
+        for fd in array.array("i", data):
+            return fd
+    return None
+
+
 class _BlobUnpickler(pickle.Unpickler):
     def __init__(self, body: bytes, descriptors: deque[Blob]) -> None:
         super().__init__(io.BytesIO(body))
@@ -162,99 +177,3 @@ class _BlobUnpickler(pickle.Unpickler):
         blob = self._descriptors.popleft() if attached else Blob(None, 0, ())
         blob.size, blob.spans = size, spans
         return blob
-
-
-class Channel:
-    """A socket in a reactor. Messages sent in one turn share a frame, and sending never blocks."""
-
-    def __init__(
-        self,
-        reactor: Reactor,
-        sock: socket.socket,
-        frame_limit: int,
-        on_messages: Callable[[list[Any]], None],
-        on_closed: Callable[[WireError | None], None],
-    ) -> None:
-        self._reactor = reactor
-        self._sock = sock
-        self._receiver = Receiver(sock, frame_limit)
-        self._on_messages = on_messages
-        self._on_closed = on_closed
-        self._batch: list[Any] = []
-        self._batch_bytes = 0
-        self._unsent: deque[bytes | memoryview | Blob] = deque()
-        self._waiting_to_write = False
-        self.open = True
-        self.backlog = 0
-        """Bytes that the other side has not taken yet."""
-        self.on_caught_up: Callable[[], None] | None = None
-        sock.setblocking(False)
-        reactor.watch(sock.fileno(), self.read)
-
-    def send(self, message: object, size: int = 0) -> None:
-        """`size` is that of the message's payloads, so that large ones get a frame of their own."""
-        if not self._batch:
-            self._reactor.defer(self.flush)
-        self._batch.append(message)
-        self._batch_bytes += size
-        if self._batch_bytes > _READ_BYTES:
-            self.flush()
-
-    def flush(self) -> None:
-        batch, self._batch, self._batch_bytes = self._batch, [], 0
-        if batch and self.open:
-            for piece in encode(batch):
-                self._unsent.append(piece)
-                self.backlog += len(piece)
-            if not self._waiting_to_write:
-                self._write()
-
-    def read(self) -> bool:
-        """Read once, and return whether there may be more."""
-        try:
-            messages = self._receiver.receive(_NO_WAIT)
-        except BlockingIOError:
-            return False
-        except (EOFError, WireError) as error:
-            self.close()
-            self._on_closed(error if isinstance(error, WireError) else None)
-            return False
-        self._on_messages(messages)
-        return not self._receiver.drained
-
-    def read_all(self) -> None:
-        while self.open and self.read():
-            pass
-
-    def stop_sending(self) -> None:
-        """Let the other side see the end, even if a fork of this process holds the socket too."""
-        if self.open:
-            self._sock.shutdown(socket.SHUT_WR)
-
-    def close(self) -> None:
-        if self.open:
-            self.open = False
-            self._reactor.unwatch(self._sock.fileno())
-            self._sock.close()
-            self._unsent.clear()
-
-    def _write(self) -> None:
-        unsent = self._unsent
-        while unsent:
-            try:
-                sent = send_piece(self._sock, unsent[0])
-            except BlockingIOError:
-                break
-            except ConnectionError:
-                unsent.clear()  # reading finds the end, after whatever the other side last said
-                self.backlog = 0
-                break
-            self.backlog -= sent
-            piece = unsent.popleft()
-            if sent < len(piece) and not isinstance(piece, Blob):
-                unsent.appendleft(memoryview(piece)[sent:])
-        if self._waiting_to_write != bool(unsent):
-            self._waiting_to_write = bool(unsent)
-            self._reactor.watch(self._sock.fileno(), self.read, self._write if unsent else None)
-            if not unsent and self.on_caught_up:
-                self.on_caught_up()

@@ -1,39 +1,37 @@
-"""What the application, a node agent and its workers say to each other, beside facts.
+"""What the application, a node agent and its workers say to each other.
 
-The messages that every task needs are plain tuples, which pickle ten times faster than named ones.
+Requests are in the imperative and answers in the past tense. Agents also send facts (`_model/facts.py`),
+and take `Ping` and `Withdraw`, as they are. A kind that is sent for every task, or many times in one,
+belongs in `rows.FAST_KINDS` too.
+
+`launch_id` is what facts and requests call `attempt`: the id of one try at a task, within its runtime.
 """
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from callsheet._model.environment import Surroundings
 from callsheet._model.requests import ModuleText
 from callsheet._model.resources import Slot
+from callsheet._model.settings import Settings
 
-Run: TypeAlias = tuple[int, Hashable, bytes, Any, Any, Any, int, int]
-"""To an agent, and on to a worker: attempt, core queue, pickled `Setup`, a `PackedFunction`'s pieces or a
-`Program`, arguments, inputs, task id and attempt number."""
+# From the application to an agent
 
-Returned: TypeAlias = tuple[int, float, Any, tuple[float, int] | None]
-"""From an agent, for a task without ranks that succeeded: attempt, seconds, pickled value, usage."""
 
-Finished: TypeAlias = tuple[float, float, int | None, Any, bool, bool, tuple[float, int, float] | None]
-"""From a worker: seconds, clock, exit code, payload, whether the payload is a `Problem`, whether
-the worker will now exit, and its meter's reading."""
+class AgentConfig(NamedTuple):
+    """An agent's command line."""
 
-# From a worker
-CLAIMED = 1
-"""It is about to start its next run's program."""
-STARTED = 2
-"""Its next run is running."""
-DRAIN = 3
-"""Its pipes hold something of the run that is ending. It waits for DRAINED."""
-# To a worker
-DRAINED = 4
+    link: int
+    """The descriptor of its socket to its parent, which is the application or a relay."""
+    parent: int
+    host: str
+    settings: Settings
+    remote: bool
+    """Whether variables that describe a host come from the agent's environment, not the application's."""
 
 
 class Setup(NamedTuple):
-    """All that decides which worker can take a run, and what it sees."""
+    """All that decides which worker can take a rank, and what the rank sees there."""
 
     surroundings: Surroundings
     slot: Slot
@@ -49,38 +47,152 @@ class Setup(NamedTuple):
     """Of the user's modules."""
 
 
+class StartRank(NamedTuple):
+    """Run one rank of a launch. The agent passes this on to a worker unchanged."""
+
+    launch_id: int
+    core_queue: Hashable
+    setup: bytes
+    """A pickled `Setup`. Many tasks share it, and bytes are compared and looked up without being loaded."""
+    work: Any
+    """A `Program`, or the fields of a `FunctionPieces`."""
+    arguments: Any
+    inputs: Any
+    task_id: int
+    number: int
+    """Which attempt at the task this is, from 1."""
+
+
+class FunctionPieces(NamedTuple):
+    """The names of what is in `PackedFunction.pieces`."""
+
+    function: Any
+    """Its payload, which is empty if the function travels with its arguments."""
+    state: Any
+    """What the application has changed in the modules that the function reaches."""
+    initializer: Any
+    notices: Any
+
+
 class ModuleTexts(NamedTuple):
-    """More of an edition's modules: to an agent, and on to each worker of that edition."""
+    """More of an edition's modules. The agent passes them on to each worker of that edition."""
 
     edition: int
     texts: tuple[ModuleText, ...]
 
 
 class SignalRank(NamedTuple):
-    attempt: int
+    """Signal a rank's processes. With `stopping`, a rank that has not started never will."""
+
+    launch_id: int
     core_queue: Hashable
     number: int
     stopping: bool
 
 
 class InspectRank(NamedTuple):
-    attempt: int
+    """Answer with `Inspected`, even if the rank is not running."""
+
+    launch_id: int
     core_queue: Hashable
     rank: int
 
 
 class ReservePort(NamedTuple):
-    attempt: int
+    """Answer with `PortReserved` or `LaunchFailed`, and hold the port until `ReleasePort`."""
 
-
-class PortReserved(NamedTuple):
-    attempt: int
-    port: int
+    launch_id: int
 
 
 class ReleasePort(NamedTuple):
-    attempt: int
+    launch_id: int
+
+
+# From an agent to the application
 
 
 class Greeting(NamedTuple):
     """An agent's first message."""
+
+
+class Returned(NamedTuple):
+    """A short form of `Exited`, for a function without ranks that gave a value."""
+
+    launch_id: int
+    seconds: float
+    payload: Any
+    cpu_seconds: float | None
+    """None if it was not measured."""
+    peak_memory: int
+
+
+class PortReserved(NamedTuple):
+    launch_id: int
+    port: int
+
+
+# From a relay to the application
+
+
+class AgentDied(NamedTuple):
+    """It follows the last of the agent's messages."""
+
+    reason: str
+
+
+class ResultKey(NamedTuple):
+    """What a rank's result is known by while it crosses a `flow.Link`, perhaps in pieces."""
+
+    launch_id: int
+    rank: int
+
+
+# Between a worker and its agent
+
+# The phases of a rank, in order. They are plain numbers, since an enum is slow to pickle.
+NOT_BEGUN = 0
+CLAIMED = 1
+"""The worker is about to start a program, or has found that it cannot start a function."""
+STARTED = 2
+
+
+class Report(NamedTuple):
+    """A worker's news: some messages, and how far the rank after them has come.
+
+    The agent may get the same news twice, from the socket and from the journal. So a worker's messages
+    are numbered from 0, and `first` is the number of the first one here.
+    """
+
+    first: int
+    rows: Any
+    """The messages, as `rows.to_rows` gives them."""
+    phase: int
+
+
+class Finished(NamedTuple):
+    """In a `Report`: the first of the worker's ranks has ended."""
+
+    seconds: float
+    clock: float
+    """When it ended, by `time.monotonic`."""
+    exit_code: int | None
+    payload: Any
+    """A function's pickled value, or a pickled `Problem`. A program that ran has none."""
+    failed: bool
+    """Whether the payload is a `Problem`."""
+    started: bool
+    last: bool
+    """Whether the worker is unfit for another rank, and will exit."""
+    cpu_seconds: float | None = None
+    """None if it was not measured, and then the next two mean nothing."""
+    peak_memory: int = 0
+    worker_cpu_seconds: float = 0.0
+    """Since the worker started, so that the agent can work out the share of a later rank that crashes."""
+
+
+class DrainPipes(NamedTuple):
+    """The worker's pipes hold something of the rank that is ending. It waits for `PipesDrained`."""
+
+
+class PipesDrained(NamedTuple):
+    """The agent has read all that the rank wrote."""

@@ -1,4 +1,9 @@
-"""Pickling values for the trip: small ones as bytes, large ones into shared memory."""
+"""Pickling values for the trip: small ones as bytes, large ones into shared memory.
+
+A large value is written once, to a file that has no name, and only its descriptor passes from the
+application through the agent to the worker. The worker maps an array's buffer instead of reading it. The
+kernel frees the file with its last descriptor, so nothing is left behind however a process ends.
+"""
 
 import errno
 import io
@@ -15,8 +20,10 @@ from callsheet.backends.system import linux
 
 _SCALARS = frozenset({type(None), bool, int, float})
 _TEXTS = frozenset({str, bytes})
+# Within these, a value is small for sure, and looking at it costs less than setting up cloudpickle.
 _SHORT_TEXT = 1024
 _FEW_MEMBERS = 16
+_PAYLOADS_PER_FRAME = 4  # a task has a function, arguments and inputs, and the rest needs room too
 
 
 class NeedsDescriptor(Exception):
@@ -37,9 +44,10 @@ class Blob:
         return self.size
 
     def __reduce__(self) -> Any:
-        raise NeedsDescriptor
+        raise NeedsDescriptor  # so that ordinary frames need no slow pickler that looks for blobs
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # `close` is bound early, since modules may have been cleared when the interpreter exits.
         if self.fd is not None:
             close(self.fd)
 
@@ -66,6 +74,7 @@ class _Spool:
             self._append(view)
 
     def keep_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """Set a large buffer aside, to be written after the pickle, where it can be mapped."""
         if buffer.raw().nbytes <= self._settings.inline_bytes:
             return True
         self._buffers.append(buffer)
@@ -75,7 +84,8 @@ class _Spool:
         self._check(self._size + sum(buffer.raw().nbytes for buffer in self._buffers))
         spans = []
         for buffer in self._buffers:
-            self._append(memoryview(bytes(-self._size % mmap.PAGESIZE)))
+            padding = -self._size % mmap.PAGESIZE  # so that the mapped array is aligned
+            self._append(memoryview(bytes(padding)))
             spans.append((self._size, self._size + buffer.raw().nbytes))
             self._append(buffer.raw())
         if self._blob is None:
@@ -122,7 +132,7 @@ def dumps(value: object, settings: Settings, pickler: Callable[..., pickle.Pickl
         if error.errno != errno.EFBIG:
             raise
     # `ulimit -f` allows no blob of this size, but the value may still fit in a frame.
-    most = settings.frame_bytes // 4
+    most = settings.frame_bytes // _PAYLOADS_PER_FRAME
     try:
         return _spooled(value, replace(settings, inline_bytes=most), pickler)
     except OSError as error:
@@ -159,4 +169,5 @@ inputs: list[object] = []
 
 
 def input_value(position: int) -> object:
+    """What a handle among a task's arguments is unpickled as."""
     return inputs[position]

@@ -1,4 +1,7 @@
-"""Turning the payload that a worker sent into the value, or the problem, that it holds."""
+"""Turning the payload that a worker sent into the value, or the problem, that it holds.
+
+Only the application does this. Loading a pickle runs the task's code, which an agent must never do.
+"""
 
 import pickle
 
@@ -7,15 +10,29 @@ from callsheet._model.failures import FailureKind
 from callsheet._model.packing import text_of
 from callsheet._model.requests import make
 from callsheet.backends.wire import payloads
+from callsheet.backends.wire.messages import Returned
+
+PROBLEM_IN_PAYLOAD = Problem(FailureKind.RAISED)
+"""As `Exited.problem`, this only says that the payload holds the real one. `opened` replaces it."""
 
 
-def returned(attempt: int, seconds: float, payload: bytes, usage: Usage | None) -> Exited:
-    """Like `opened`, but quicker, for a task without ranks that gave a small value."""
+def opened_inline(returned: Returned) -> Exited:
+    """Like `opened(as_exited(returned))`, but quicker, for a value that came inside its frame."""
+    launch_id, seconds, payload, cpu_seconds, peak_memory = returned
     try:
         value = pickle.loads(payload)
     except BaseException as error:
-        return _unloadable(Exited(attempt, seconds=seconds, stopped=False, usage=usage), error)
-    return make(Exited, (attempt, 0, 0, value, seconds, None, True, False, "", None, usage))
+        return _unloadable(as_exited(returned), error)
+    usage = None if cpu_seconds is None else make(Usage, (cpu_seconds, peak_memory))
+    return make(Exited, (launch_id, 0, 0, value, seconds, None, True, False, "", None, usage))
+
+
+def as_exited(returned: Returned) -> Exited:
+    """Return the fact for which `returned` is short. Its value is still the payload."""
+    usage = None if returned.cpu_seconds is None else Usage(returned.cpu_seconds, returned.peak_memory)
+    return Exited(
+        returned.launch_id, value=returned.payload, seconds=returned.seconds, stopped=False, usage=usage
+    )
 
 
 def opened(exited: Exited) -> Exited:

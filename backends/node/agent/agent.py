@@ -1,4 +1,9 @@
-"""The node agent: the application's hands on one host. It runs no user code."""
+"""The node agent: it starts, watches and ends processes on one host, for the application.
+
+It runs no user code and loads no task's pickle, so whatever a task does, the agent can still answer a ping,
+kill the task and say how it ended. It has one thread, because workers are forks of it. It decides nothing
+about tasks: the application says what runs on which core, and the agent reports facts.
+"""
 
 import os
 import socket
@@ -6,49 +11,50 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from callsheet._model.facts import Alive, Inspected, LaunchFailed, Withdrawn
+from callsheet._model.facts import Alive, Inspected, Withdrawn
 from callsheet._model.requests import Ping, Withdraw
-from callsheet._model.settings import Settings
 from callsheet.backends.node.agent.core_queue import CoreQueue
 from callsheet.backends.node.agent.pool import Pool
+from callsheet.backends.node.agent.ports import Ports
+from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.system import linux
 from callsheet.backends.system.processes import kill_descendants
 from callsheet.backends.system.reactor import Reactor
-from callsheet.backends.wire.frames import Channel, WireError
+from callsheet.backends.wire.channel import Channel
+from callsheet.backends.wire.frames import WireError
 from callsheet.backends.wire.messages import (
+    AgentConfig,
     Greeting,
     InspectRank,
     ModuleTexts,
-    PortReserved,
     ReleasePort,
     ReservePort,
     SignalRank,
+    StartRank,
 )
 
 
 class Agent:
-    """Serves until its link to the application closes, and then kills everything."""
+    """Serves until its link closes, or its watchdog or the watchdog's parent dies. Then it kills all."""
 
-    def __init__(
-        self, link: int, lifeline: int, application: int, host: str, settings: Settings, remote: bool
-    ) -> None:
+    def __init__(self, config: AgentConfig, watchdog_pipe: int) -> None:
+        """`watchdog_pipe` becomes readable when the watchdog dies."""
         linux.adopt_orphans()
         os.chdir("/")  # so as not to keep the application's first directory busy
-        os.dup(link)  # held until exit: the application takes the link's end to mean that all is dead
-        self._host = host
-        self._settings = settings
+        os.dup(config.link)  # held until exit: the application takes the link's end to mean that all is dead
+        self._host = config.host
         self._serving = True
         self._reactor = Reactor()
-        self._link = Channel(
-            self._reactor, socket.socket(fileno=link), settings.frame_bytes, self._on_messages, self._quit
-        )
-        self._pool = Pool(self._reactor, self._link, settings, dict(os.environ) if remote else None)
+        sock = socket.socket(fileno=config.link)
+        self._link = Channel(self._reactor, sock, config.settings.frame_bytes, self._on_messages, self._quit)
+        self._shared = Shared(self._reactor, self._link, config.settings, config.remote)
+        self._pool = Pool(self._shared)
         self._core_queues: dict[Hashable, CoreQueue] = {}
-        self._ports: dict[int, socket.socket] = {}
-        self._watch_end(lifeline)
+        self._ports = Ports()
+        self._quit_when_readable(watchdog_pipe)
         try:
             # The link alone would stay open in any fork of the application.
-            self._watch_end(linux.open_pidfd(application))
+            self._quit_when_readable(linux.open_pidfd(config.parent))
         except ProcessLookupError:
             self._serving = False
         except OSError as error:
@@ -60,16 +66,17 @@ class Agent:
             while self._serving:
                 self._reactor.run_deferred()
                 self._reactor.poll(None)
+            # Running tasks were killed by `_quit`. Idle workers may exit in peace, and then the rest die.
             self._pool.shut_down()
         finally:
             kill_descendants()
 
-    def _watch_end(self, fd: int) -> None:
-        def ended() -> None:
+    def _quit_when_readable(self, fd: int) -> None:
+        def on_readable() -> None:
             self._reactor.unwatch(fd)
             self._quit(None)
 
-        self._reactor.watch(fd, ended)
+        self._reactor.watch(fd, on_readable)
 
     def _quit(self, error: WireError | None) -> None:
         self._serving = False
@@ -82,46 +89,34 @@ class Agent:
     def _on_messages(self, messages: list[Any]) -> None:
         core_queues = self._core_queues
         for message in messages:
-            if type(message) is tuple:
-                key = message[1]
-                if key not in core_queues:
-                    core_queues[key] = CoreQueue(
-                        self._pool, self._link, self._reactor, partial(core_queues.pop, key)
-                    )
-                core_queues[key].add(message)
+            if type(message) is StartRank:
+                (core_queues.get(message.core_queue) or self._open_queue(message.core_queue)).add(message)
             else:
                 self._on_request(message)
 
+    def _open_queue(self, key: Hashable) -> CoreQueue:
+        on_empty = partial(self._core_queues.pop, key)
+        core_queue = self._core_queues[key] = CoreQueue(self._shared, self._pool, on_empty)
+        return core_queue
+
     def _on_request(self, message: object) -> None:
+        # A core queue is gone as soon as it is empty, so a request that crossed a result may find none.
         match message:
-            case SignalRank(attempt, key, number, stopping):
-                if key in self._core_queues:
-                    self._core_queues[key].signal(attempt, number, stopping)
-            case InspectRank(attempt, key, rank):
-                if key not in self._core_queues or not self._core_queues[key].inspect(attempt):
-                    self._link.send(Inspected(attempt, rank, ""))
+            case SignalRank(launch_id, key, number, stopping):
+                if core_queue := self._core_queues.get(key):
+                    core_queue.signal(launch_id, number, stopping)
+            case InspectRank(launch_id, key, rank):
+                core_queue = self._core_queues.get(key)
+                if core_queue is None or not core_queue.inspect(launch_id):
+                    self._link.send(Inspected(launch_id, rank, ""))
             case Withdraw(_, key):
-                self._link.send(
-                    Withdrawn(self._core_queues[key].withdraw() if key in self._core_queues else (), key)
-                )
+                core_queue = self._core_queues.get(key)
+                self._link.send(Withdrawn(core_queue.withdraw() if core_queue else (), key))
             case ModuleTexts(edition, texts):
-                self._pool.texts.setdefault(edition, []).extend(texts)
+                self._shared.texts.setdefault(edition, []).extend(texts)
             case Ping():
                 self._link.send(Alive(self._host))
-            case ReservePort(attempt):
-                self._reserve_port(attempt)
-            case ReleasePort(attempt):
-                if attempt in self._ports:
-                    self._ports.pop(attempt).close()
-
-    def _reserve_port(self, attempt: int) -> None:
-        """Hold a port without listening on it. The kernel then gives it to nobody else, while the job's
-        own server, which asks for it by number with SO_REUSEADDR, can still have it."""
-        try:
-            holder = self._ports[attempt] = socket.socket()
-            holder.bind(("", 0))
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        except OSError as error:
-            self._link.send(LaunchFailed(attempt, None, f"no port could be reserved for its ranks: {error}"))
-        else:
-            self._link.send(PortReserved(attempt, holder.getsockname()[1]))
+            case ReservePort(launch_id):
+                self._link.send(self._ports.reserve(launch_id))
+            case ReleasePort(launch_id):
+                self._ports.release(launch_id)

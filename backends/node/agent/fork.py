@@ -1,4 +1,9 @@
-"""Making a worker process, and the descriptors between it and the agent."""
+"""Making a worker process, and the descriptors between it and the agent.
+
+A worker is a fork of the agent, which is many times quicker than starting a new interpreter.
+That is safe because the agent has one thread and has run no user code. Only a task whose variables must be
+there from the start of its process gets a new interpreter.
+"""
 
 import gc
 import os
@@ -13,9 +18,9 @@ from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
 from callsheet.backends.node.worker import worker
-from callsheet.backends.node.worker.descriptors import Inheritance, WorkerEnds
+from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.journal import create_journal
-from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.system import linux
 from callsheet.backends.system.python import python_argv
 
@@ -23,12 +28,12 @@ from callsheet.backends.system.python import python_argv
 _READ_AT_START = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG")
 
 
-class AgentEnds(NamedTuple):
-    pid: int
-    channel: socket.socket
+class AgentDescriptors(NamedTuple):
+    """The agent's side of `WorkerDescriptors`."""
+
     tickets_in: int
     tickets_out: int
-    ask: int
+    questions: int
     stdout: int
     stderr: int
     answers: int
@@ -36,60 +41,81 @@ class AgentEnds(NamedTuple):
     journal: int
 
 
-def fork_worker(profile: Profile, inheritance: Inheritance) -> AgentEnds:
-    worker.runner_for(profile)  # imported once here, and not in every worker
-    with ExitStack() as theirs, ExitStack() as ours:
+class _Pipe(NamedTuple):
+    read: int
+    write: int
 
-        def pipe(reader: ExitStack, writer: ExitStack) -> tuple[int, int]:
-            ends = os.pipe()
-            for owner, fd in zip((reader, writer), ends, strict=True):
+
+def fork_worker(
+    resolved: ResolvedSetup, inheritance: Inheritance
+) -> tuple[int, socket.socket, AgentDescriptors]:
+    """Return the new worker's process id, the socket to it, and the agent's other descriptors for it."""
+    worker.runner_for(resolved)  # imported once here, and not in every worker
+    # The agent closes what is the worker's in any case, and its own too if something fails.
+    with ExitStack() as workers, ExitStack() as agents:
+
+        def pipe(reader: ExitStack, writer: ExitStack) -> _Pipe:
+            made = _Pipe(*os.pipe())
+            for owner, fd in ((reader, made.read), (writer, made.write)):
                 owner.callback(os.close, fd)
-                os.set_blocking(fd, owner is not ours)
-            return ends
+                os.set_blocking(fd, owner is workers)
+            return made
 
-        mine, workers = socket.socketpair()
-        ours.enter_context(mine)
-        theirs.enter_context(workers)
-        tickets, ask = pipe(ours, ours), pipe(theirs, ours)
-        outward = [pipe(ours, theirs) for _ in range(4)]
-        ours.callback(os.close, journal := create_journal())
-        read_ends = tuple(read for read, _ in outward)
-        write_ends = tuple(write for _, write in outward)
-        ends = WorkerEnds._make([workers.fileno(), tickets[0], ask[0], *write_ends, *read_ends, journal])
+        agents_socket, workers_socket = socket.socketpair()
+        agents.enter_context(agents_socket)
+        workers.enter_context(workers_socket)
+        tickets = pipe(reader=agents, writer=agents)  # the worker reads it too
+        questions = pipe(reader=workers, writer=agents)
+        stdout, stderr, answers, faults = (pipe(reader=agents, writer=workers) for _ in range(4))
+        journal = create_journal()
+        agents.callback(os.close, journal)
+        writing = (stdout.write, stderr.write, answers.write, faults.write)
+        reading = (stdout.read, stderr.read, answers.read, faults.read)
+        descriptors = WorkerDescriptors(
+            workers_socket.fileno(), tickets.read, questions.read, *writing, *reading, journal
+        )
         # Blocked until the child has handlers of its own, or it would ring the agent's wakeup pipe.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             pid = os.fork()
             if pid == 0:
-                _become_worker(ends, profile, inheritance)
+                _become_worker(descriptors, resolved, inheritance)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        ours.pop_all()
-    return AgentEnds._make([pid, mine, *tickets, ask[1], *read_ends, journal])
+        agents.pop_all()
+    kept = AgentDescriptors(tickets.read, tickets.write, questions.write, *reading, journal)
+    return pid, agents_socket, kept
+
+
+def _become_worker(
+    descriptors: WorkerDescriptors, resolved: ResolvedSetup, inheritance: Inheritance
+) -> NoReturn:
+    try:
+        gc.freeze()  # collecting the agent's objects would close descriptors that are no longer theirs
+        signal.set_wakeup_fd(-1)
+        os.dup2(descriptors.stdout, 1)
+        os.dup2(descriptors.stderr, 2)
+        _close_all_but(descriptors)
+        if resolved.setup.is_program or _start_variables(resolved.env) == _start_variables(os.environ):
+            worker.serve(descriptors, resolved, inheritance)
+        config = linux.open_memory_file("callsheet-worker")
+        os.pwrite(config, pickle.dumps((descriptors, resolved, inheritance)), 0)
+        for fd in (*descriptors, config):
+            os.set_inheritable(fd, True)
+        os.execve(sys.executable, python_argv(worker.__name__, str(config)), resolved.env)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # never back into the agent's loop
+
+
+def _close_all_but(descriptors: WorkerDescriptors) -> None:
+    """A worker that held the link, or another worker's pipe, would keep its end from being seen."""
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    for below, above in pairwise([2, *sorted(descriptors), highest + 1]):
+        if above > below + 1:
+            os.closerange(below + 1, above)
 
 
 def _start_variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name.startswith(_READ_AT_START)}
-
-
-def _become_worker(ends: WorkerEnds, profile: Profile, inheritance: Inheritance) -> NoReturn:
-    try:
-        gc.freeze()  # collecting the agent's objects would close descriptors that are no longer theirs
-        signal.set_wakeup_fd(-1)
-        os.dup2(ends.stdout, 1)
-        os.dup2(ends.stderr, 2)
-        kept = [2, *sorted(ends), 1 + max(map(int, os.listdir("/proc/self/fd")))]
-        for below, above in pairwise(kept):
-            if above > below + 1:
-                os.closerange(below + 1, above)
-        if profile.setup.is_program or _start_variables(profile.env) == _start_variables(os.environ):
-            worker.serve(ends, profile, inheritance)
-        config = linux.open_memory_file("callsheet-worker")
-        os.pwrite(config, pickle.dumps((ends, profile, inheritance)), 0)
-        for fd in (*ends, config):
-            os.set_inheritable(fd, True)
-        os.execve(sys.executable, python_argv(worker.__name__, str(config)), profile.env)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)

@@ -1,4 +1,8 @@
-"""What a rank says about itself from the inside: its stack, its exception, and its heartbeats."""
+"""The agent's end of the probe: a rank's stack, its uncaught exception, and its heartbeats.
+
+A stack is asked for in two steps. The probe's thread gives the better answer, with the exception that is
+being handled, but it needs the GIL. If it is silent, a signal has `faulthandler` write the stack from C.
+"""
 
 import linecache
 import marshal
@@ -12,66 +16,76 @@ from typing import Any, TypeAlias
 from callsheet._model.lines import decode
 from callsheet._model.packing import PackedError
 from callsheet._model.settings import Settings
-from callsheet.backends.node.probe import _callsheet_probe as witness
+from callsheet.backends.node.probe import _callsheet_probe as probe
 from callsheet.backends.system import processes
 from callsheet.backends.system.reactor import Reactor, Timer
 
 Reply: TypeAlias = Callable[[str, PackedError | None], None]
 
-_DUMP_BYTES = 256 * 1024
+_DUMP_BYTES = 256 * 1024  # room for dozens of deep stacks, from a process that could write without end
+# Of `stack_timeout`, one `gil_timeout` has passed before the signal, the last wait for the dump takes
+# another, and the answer needs time to travel.
+_GIL_TIMEOUTS_SET_ASIDE = 3
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current thread|Thread) 0x)", re.M)
 
 
 class ProbeReader:
-    def __init__(self, reactor: Reactor, settings: Settings, ask: int, worker: int, is_program: bool) -> None:
+    def __init__(
+        self, reactor: Reactor, settings: Settings, questions: int, worker: int, is_program: bool
+    ) -> None:
         self._reactor = reactor
         self._settings = settings
-        self._ask = ask
+        self._questions = questions
         self._worker = worker
         self._is_program = is_program
         self._replies: list[Reply] = []
         self._timer: Timer | None = None
-        self.close_case()
+        self.reset()
 
-    def close_case(self) -> None:
-        """Forget the run that has ended."""
+    def reset(self) -> None:
+        """Forget the rank that has ended."""
         self.in_use = False
+        """Whether there is anything to forget. For most ranks there is not."""
         self.uncaught: PackedError | None = None
         self.incidental = False
-        self._witness = None if self._is_program else self._worker
+        self._probe_pid = None if self._is_program else self._worker  # a program's comes with HELLO
         self._partial = self._dump = b""
         self._reply("", None)
 
     def ask(self, reply: Reply) -> None:
         self.in_use = True
         self._replies.append(reply)
-        if self._witness is None or self.uncaught is not None:
+        if self._probe_pid is None or self.uncaught is not None:
             self._reply("", self.uncaught)
         elif self._timer is None:
             self._timer = self._reactor.after(self._settings.gil_timeout, self._interrupt)
             try:
-                os.write(self._ask, b"?")
+                os.write(self._questions, b"?")
             except (BlockingIOError, BrokenPipeError):
                 self._reply("", None)  # it is dead, or has thousands of questions to answer
 
     def add_answers(self, data: bytes) -> bool:
-        """Take in what the witness wrote, and return whether there was a heartbeat in it."""
-        self.in_use, beat = True, False
+        """Take in what the probe wrote, and return whether there was a heartbeat in it."""
+        self.in_use = True
+        beat = False
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in filter(None, lines):
             try:
                 kind, *body = marshal.loads(bytes.fromhex(line.decode()))
             except (ValueError, EOFError, TypeError):
                 continue  # two Python programs of one pipeline wrote at once; the deadline covers it
-            if kind == witness.HELLO:
-                self._witness, self.uncaught = body[0], None
-            elif kind == witness.UNCAUGHT:
-                if self.uncaught is None:  # later ones tend to be its effects
-                    self.uncaught, self.incidental = _packed(body[0]), body[1]
-            elif kind == witness.STACK:
-                self._reply(body[0], _packed(body[1]))
-            beat |= kind == witness.BEAT
+            if kind == probe.HELLO:
+                (self._probe_pid,) = body
+                self.uncaught = None  # a script has gone on to another program, so that was not its end
+            elif kind == probe.UNCAUGHT and self.uncaught is None:  # later ones tend to be its effects
+                error, self.incidental = body
+                self.uncaught = _packed(error)
+            elif kind == probe.STACK:
+                stack, handling = body
+                self._reply(stack, _packed(handling))
+            elif kind == probe.BEAT:
+                beat = True
         return beat
 
     def add_dump(self, data: bytes) -> None:
@@ -88,17 +102,19 @@ class ProbeReader:
     def _interrupt(self) -> None:
         """The rank may be holding the GIL, and then only a signal handler in C can see its stack."""
         self._dump = b""
-        self._give_up_at = time.monotonic() + self._settings.stack_timeout - 3 * self._settings.gil_timeout
+        set_aside = _GIL_TIMEOUTS_SET_ASIDE * self._settings.gil_timeout
+        self._give_up_at = time.monotonic() + self._settings.stack_timeout - set_aside
         self._timer = self._reactor.after(self._settings.gil_timeout, self._reply_with_dump)
+        # Looked up among the descendants, since the process may have ended and its id been used again.
         family = processes.descendants(os.getpid())
         processes.send_signal(
-            [process for process in family if process.pid == self._witness], witness.DUMP_SIGNAL
+            [process for process in family if process.pid == self._probe_pid], probe.DUMP_SIGNAL
         )
 
     def _reply_with_dump(self) -> None:
-        """On a busy machine the dump may be late, or show that the witness is at work on a better answer."""
+        """On a busy machine the dump may be late, or show that the probe is at work on a better answer."""
         threads = _THREAD.split(decode(self._dump))
-        at_work = any(witness.THREAD_FUNCTION in each and len(_FRAME.findall(each)) > 1 for each in threads)
+        at_work = any(probe.THREAD_FUNCTION in each and len(_FRAME.findall(each)) > 1 for each in threads)
         if (at_work or not self.dump()) and time.monotonic() < self._give_up_at:
             self._timer = self._reactor.after(self._settings.gil_timeout, self._reply_with_dump)
         else:
@@ -114,6 +130,7 @@ class ProbeReader:
 
 
 def _packed(sent: Any) -> PackedError | None:
+    """A worker's probe sends a pickled `PackedError`. A program's has no callsheet, and sends text."""
     if sent is None:
         return None
     return pickle.loads(sent) if isinstance(sent, bytes) else PackedError.of_text(*sent)
@@ -122,10 +139,10 @@ def _packed(sent: Any) -> PackedError | None:
 def _as_traceback(thread: str) -> str:
     frames = []
     for file, line, name in _FRAME.findall(thread):  # innermost first
-        if witness.is_called_by_tasks(file, name):
+        if probe.is_called_by_tasks(file, name):
             continue
-        if witness.is_ours(file):
-            if name == witness.THREAD_FUNCTION:
+        if probe.is_ours(file):
+            if name == probe.THREAD_FUNCTION:
                 return ""
             break
         linecache.checkcache(file)

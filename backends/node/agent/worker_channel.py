@@ -1,62 +1,97 @@
-"""An agent's end of the socket to a worker, joined with the worker's journal into one line of messages."""
+"""An agent's end of the socket to a worker, joined with the worker's journal into one line of news.
+
+The same `Report` can come by both ways, and a journal can hold old ones. What a worker has said only ever
+grows, so this keeps how far it has heard, and passes on only what lies beyond.
+"""
 
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.journal import read_journal
 from callsheet.backends.system.reactor import Reactor
-from callsheet.backends.wire.frames import Channel, WireError
+from callsheet.backends.wire.channel import Channel
+from callsheet.backends.wire.frames import WireError
+from callsheet.backends.wire.messages import NOT_BEGUN, DrainPipes, PipesDrained, Report
+from callsheet.backends.wire.rows import from_rows
+
+# A worker stops noting one `batch_seconds` after it last sent. The second leaves room for its delays.
+_BATCHES_BEFORE_LOOKING = 2
+
+
+class WorkerListener(Protocol):
+    def on_news(self, messages: list[Any], phase: int) -> None:
+        """Take messages that are new, and the phase of the rank after them."""
+
+    def on_closed(self, error: WireError | None) -> None:
+        """The worker has closed its socket, or with `error`, written something else than frames to it."""
 
 
 class WorkerChannel:
-    """Passes each message to `on_news` once and in order, by whichever way it comes first."""
-
     def __init__(
         self,
         reactor: Reactor,
         settings: Settings,
         sock: socket.socket,
         journal: int,
-        on_news: Callable[[list[Any]], None],
-        on_closed: Callable[[WireError | None], None],
+        listener: WorkerListener,
+        drain_pipes: Callable[[], None],
     ) -> None:
-        self.channel = Channel(reactor, sock, settings.frame_bytes, self._on_batches, on_closed)
-        self.count = 0
+        self._channel = Channel(reactor, sock, settings.frame_bytes, self._on_messages, listener.on_closed)
+        self.send = self._channel.send
+        self.send_all = self._channel.send_all
+        self.stop_sending = self._channel.stop_sending
+        self.close = self._channel.close
         self._reactor = reactor
         self._journal = journal
-        self._on_news = on_news
-        self._patience = 2 * settings.batch_seconds
-        self._last_batch = 0.0
+        self._listener = listener
+        self._drain_pipes = drain_pipes
+        self._heard = 0  # how many messages
+        self._phase = NOT_BEGUN  # of the rank after them
+        self._silence_limit = _BATCHES_BEFORE_LOOKING * settings.batch_seconds
+        self._last_read = 0.0
         self._look_due = False
 
     def catch_up(self) -> None:
         """Hear all that the worker has sent or noted so far."""
-        self.channel.read_all()
-        for first, messages in read_journal(self._journal):
-            self._hear(first, messages)
-        self.channel.read_all()  # it may have sent, and begun the journal anew, in between
+        self._channel.read_all()
+        for report in read_journal(self._journal):
+            self._hear(report)
+        self._channel.read_all()  # it may have sent, and begun the journal anew, in between
 
-    def _on_batches(self, batches: list[Any]) -> None:
-        for first, messages in batches:
-            self._hear(first, messages)
-        self._last_batch = time.monotonic()
+    def _on_messages(self, messages: list[Any]) -> None:
+        for message in messages:
+            if type(message) is Report:
+                self._hear(message)
+            elif type(message) is DrainPipes:
+                self._drain_pipes()
+                self.send(PipesDrained())
+        self._last_read = time.monotonic()
         if not self._look_due:
             self._look_due = True
-            self._reactor.after(self._patience, self._look)
+            self._reactor.after(self._silence_limit, self._look)
 
     def _look(self) -> None:
-        """A worker notes without sending only just after it last sent, so one look after that finds all."""
-        if (left := self._last_batch + self._patience - time.monotonic()) > 0:
+        """Find results that are stuck behind a task that turned out not to be brief.
+
+        A worker notes without sending only just after it last sent, so one look after that finds all.
+        """
+        left = self._last_read + self._silence_limit - time.monotonic()
+        if left > 0:
             self._reactor.after(left, self._look)
             return
         self._look_due = False
-        if self.channel.open:  # else the worker is dying, and its death is when the journal is read
+        if self._channel.open:  # else the worker is dying, and its death is when the journal is read
             self.catch_up()
 
-    def _hear(self, first: int, messages: list[Any]) -> None:
-        if first <= self.count < first + len(messages):
-            news, self.count = messages[self.count - first :], first + len(messages)
-            self._on_news(news)
+    def _hear(self, report: Report) -> None:
+        known = self._heard - report.first
+        if known < 0:
+            return  # messages before these are still in the socket, and these will follow them there
+        messages = from_rows(report.rows)
+        if known < len(messages) or (known == len(messages) and report.phase > self._phase):
+            self._heard = report.first + len(messages)
+            self._phase = report.phase
+            self._listener.on_news(messages[known:], report.phase)

@@ -1,248 +1,317 @@
-"""A worker as its agent sees it: the runs it was given, its pipes, and its end."""
+"""A worker as its agent sees it: the ranks that it was given, and the facts about each.
 
-from __future__ import annotations
+Its states are in `statemachine/worker.py`. Two promises shape the rest.
 
-import array
-import fcntl
+A signal must reach only the rank that it is meant for, though a worker may be about to move on. So a rank
+is stopped in this order. The core queue takes back the tickets of the ranks behind it. Then the agent
+hears all that the worker has said, and does nothing if the rank has ended. Otherwise the worker retires,
+so that nothing else will ever run in it. The signal is sent once the result of the rank before is safe.
+
+When a rank's end is reported, nothing of it may still run. A worker that stays has checked that itself.
+The result of one that exits is held until the pool has seen the worker and all its descendants die.
+"""
+
 import os
 import signal
-import termios
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from resource import struct_rusage
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 from callsheet._model.facts import Exited, Inspected, Output, Problem, Progressed, Started, StreamName, Usage
 from callsheet._model.failures import FailureKind
 from callsheet._model.lines import decode
+from callsheet._model.packing import PackedError
+from callsheet._model.requests import make
 from callsheet._model.settings import KIB
 from callsheet.backends.node.agent.fork import fork_worker
 from callsheet.backends.node.agent.probe_reader import ProbeReader
+from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.node.agent.worker_channel import WorkerChannel
-from callsheet.backends.node.worker.descriptors import TICKET
+from callsheet.backends.node.agent.worker_pipes import WorkerPipes
 from callsheet.backends.node.worker.meter import cpu_seconds
-from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.node.worker.setup import ResolvedSetup
+from callsheet.backends.node.worker.tickets import MOST_TICKETS, TicketIssuer
 from callsheet.backends.system import processes
+from callsheet.backends.system.processes import SHELL_SIGNAL_BASE, Death
 from callsheet.backends.system.reactor import Timer
 from callsheet.backends.wire.frames import WireError
-from callsheet.backends.wire.messages import CLAIMED, DRAIN, DRAINED, STARTED, Finished, ModuleTexts, Run
+from callsheet.backends.wire.messages import CLAIMED, STARTED, Finished, ModuleTexts, Returned, StartRank
+from callsheet.backends.wire.results import PROBLEM_IN_PAYLOAD
+from callsheet.statemachine.worker import ACTIVITY, LIFE, UNDER_WAY, Activity, ActivityEvent, Life, LifeEvent
 
-if TYPE_CHECKING:
-    import psutil
+_EVENT_OF_PHASE = {CLAIMED: ActivityEvent.CLAIM, STARTED: ActivityEvent.START}
+# These are needed for every task, and reaching a member through its enum is slow.
+_SERVING, _STARTING, _REPORT_END = Life.SERVING, Activity.STARTING, ActivityEvent.REPORT_END
 
-    from callsheet.backends.node.agent.core_queue import CoreQueue
-    from callsheet.backends.node.agent.pool import Pool
 
-_MOST_TICKETS = 4096 // TICKET.size  # what even the smallest pipe takes in one write
-_IN_PAYLOAD = Problem(FailureKind.RAISED)
+class Owner(Protocol):
+    """What a worker needs of the core queue that it serves."""
+
+    def advance_soon(self) -> None:
+        """The worker may have room for more, or nothing left to do."""
+
+    def withdraw_from_worker(self) -> None:
+        """Take back the ranks that the worker has not started."""
+
+    def worker_gone(self, unstarted: list[StartRank], start_error: str | None) -> None:
+        """The core is free. `start_error` says why, if the worker never came as far as a first rank."""
+
+
+class _DelayedSignal(NamedTuple):
+    number: int
+    stopping: bool
 
 
 class WorkerProcess:
-    def __init__(self, pool: Pool, profile: Profile) -> None:
-        self._pool = pool
-        self._link = pool.link
-        self._settings = pool.settings
-        self._profile = profile
-        self._ends = ends = fork_worker(profile, pool.inheritance)
-        self.pid = ends.pid
-        self.fresh = profile.setup.fresh
-        self.core_queue: CoreQueue | None = None
-        self.leaving = False
-        """It takes no more runs."""
+    def __init__(self, shared: Shared, resolved: ResolvedSetup) -> None:
+        settings, reactor = shared.settings, shared.reactor
+        self._shared = shared
+        self._link = shared.link
+        self._resolved = resolved  # of the rank that it was made for
+        self.pid, sock, self._descriptors = fork_worker(resolved, shared.inheritance)
+        self.fresh = resolved.setup.fresh
+        self.owner: Owner | None = None
+        self._life = Life.SERVING
+        self._activity = Activity.STARTING
 
-        self._runs: deque[Run] = deque()  # given and not reported, the current one first
-        self._suited = b""
-        self._next_ticket = self._texts_sent = 0
-        self._runs_left = 1 if self.fresh else self._settings.tasks_per_worker
-        self._phase = 0  # of the current run: 0, CLAIMED or STARTED
+        # What it has been given
+        self._ranks: deque[StartRank] = deque()  # those whose end is not reported, the current one first
+        self._ranks_left = 1 if self.fresh else settings.tasks_per_worker  # None for no limit
+        self._suited_setup = b""
+        self._texts_sent = 0
+        self._tickets = TicketIssuer(self._descriptors.tickets_in, self._descriptors.tickets_out)
+
+        # What is known of the current rank
         self._began = 0.0
         self._start_reported = False
-        self._last_words: Finished | None = None
-        self._delayed_signals: list[tuple[int, bool]] = []
-        self._stopped = False
-        self._complaint = ""
-        self._startup_output = b""
+        self._held_result: Finished | None = None
+        self._delayed_signals: list[_DelayedSignal] = []
+        self._stopped = False  # whether a signal to stop reached it before it ended
 
-        self._exit_code: int | None = None
-        self._ended = self._cpu_reported = 0.0
-        self.remains: set[psutil.Process] = set()
-        """Descendants that must be dead before its end is reported."""
-        self.spared: set[psutil.Process] = set()
+        # What is known of the worker's end
+        self._death: Death | None = None
+        self._died_at = 0.0
+        self._kill_reason = ""
+        self._startup_output = b""
+        self._cpu_reported = 0.0
+        self.remains: set[processes.Process] = set()
+        """Descendants that must be dead before it is released."""
+        self.spared: set[processes.Process] = set()
         """Those of them that were asked to stop and may take their time."""
 
-        self._testimony = ProbeReader(
-            pool.reactor, self._settings, ends.ask, self.pid, profile.setup.is_program
-        )
-        self._readers: dict[int, Callable[[bytes], None]] = {
-            ends.stdout: partial(self._on_output, "stdout"),
-            ends.stderr: partial(self._on_output, "stderr"),
-            ends.answers: self._on_answers,
-            ends.faults: self._testimony.add_dump,
+        fds = self._descriptors
+        self._probe = ProbeReader(reactor, settings, fds.questions, self.pid, resolved.setup.is_program)
+        readers: dict[int, Callable[[bytes], None]] = {
+            fds.stdout: partial(self._on_output, "stdout"),
+            fds.stderr: partial(self._on_output, "stderr"),
+            fds.answers: self._on_answers,
+            fds.faults: self._probe.add_dump,
         }
-        self._hearing = WorkerChannel(
-            pool.reactor, self._settings, ends.channel, ends.journal, self._on_news, self._on_closed
-        )
-        self._channel = self._hearing.channel
-        self._deadline: Timer | None = pool.reactor.after(self._settings.start_timeout, self._on_late_start)
-        self.watch_pipes()
+        self._channel = WorkerChannel(reactor, settings, sock, fds.journal, self, lambda: self._pipes.drain())
+        self._pipes: WorkerPipes = WorkerPipes(shared, readers, self._channel.catch_up, lambda: self.serving)
+        self._deadline: Timer | None = reactor.after(settings.start_timeout, self._on_late_start)
+
+    # For its core queue
+
+    @property
+    def serving(self) -> bool:
+        return self._life is _SERVING
 
     @property
     def busy(self) -> bool:
-        return bool(self._runs)
+        return bool(self._ranks)
 
-    @property
-    def left_nothing(self) -> bool:
-        """A worker that leaves of its own accord exits with 0 only if it has no children."""
-        return self._exit_code == 0 and (self._last_words is not None or not self._runs)
+    def has(self, launch_id: int) -> bool:
+        return any(start.launch_id == launch_id for start in self._ranks)
 
-    def has(self, attempt: int) -> bool:
-        return any(run[0] == attempt for run in self._runs)
-
-    def suits(self, run: Run) -> bool:
-        if self.leaving or self._runs_left == 0:
+    def suits(self, start: StartRank) -> bool:
+        if self._life is not _SERVING or self._ranks_left == 0:
             return False
-        if run[2] != self._suited:
-            profile = self._pool.read_profile(run[2])
-            if profile.kind != self._profile.kind or profile.setup.fresh != self.fresh:
+        if start.setup != self._suited_setup:
+            wanted = self._shared.resolve(start.setup)
+            if wanted.worker_kind != self._resolved.worker_kind or wanted.setup.fresh != self.fresh:
                 return False
-            self._suited = run[2]
+            self._suited_setup = start.setup
         return True
 
-    def feed(self, waiting: deque[Run]) -> None:
-        """Take the runs at the front of the line that suit it."""
-        first, given = self._next_ticket, []
-        while waiting and len(self._runs) < _MOST_TICKETS and self.suits(waiting[0]):
+    def feed(self, waiting: deque[StartRank]) -> None:
+        """Take as many ranks from the front of the queue as suit it."""
+        given = []
+        for _ in range(min(len(waiting), MOST_TICKETS - len(self._ranks))):
+            if not self.suits(waiting[0]):
+                break
             given.append(waiting.popleft())
-            self._runs.append(given[-1])
-            if self._runs_left is not None:
-                self._runs_left -= 1
+            if self._ranks_left is not None:
+                self._ranks_left -= 1
         if given:
-            edition = self._profile.setup.edition
-            if len(texts := self._pool.texts.get(edition, ())) > self._texts_sent:
-                self._channel.send(ModuleTexts(edition, tuple(texts[self._texts_sent :])))
-                self._texts_sent = len(texts)
-            self._next_ticket += len(given)
-            os.write(self._ends.tickets_out, array.array(TICKET.format, range(first, self._next_ticket)))
-            self._channel.send((first, given))
+            self._ranks += given
+            self._send_texts()
+            self._tickets.issue(len(given))  # first, or the worker would take the ranks for withdrawn
+            self._channel.send_all(given)
 
-    def revoke(self) -> list[Run]:
-        """Take back the runs whose tickets the worker has not drawn."""
-        count = len(_read_all(self._ends.tickets_in)) // TICKET.size
-        if self._runs_left is not None:
-            self._runs_left += count
-        return [self._runs.pop() for _ in range(count)][::-1]
+    def withdraw(self) -> list[StartRank]:
+        """Take back the ranks whose tickets the worker has not drawn, and return them in order."""
+        withdrawn = [self._ranks.pop() for _ in range(self._tickets.withdraw())]
+        if self._ranks_left is not None:
+            self._ranks_left += len(withdrawn)
+        withdrawn.reverse()
+        return withdrawn
 
-    def signal(self, attempt: int, number: int, stopping: bool) -> None:
-        """Signal a run. The undrawn tickets have been revoked, so only the last run can be under way."""
-        self._hearing.catch_up()
-        if self._runs and self._runs[-1][0] == attempt:
-            self.leaving = True
-            self._delayed_signals.append((number, stopping))
+    def signal(self, launch_id: int, number: int, stopping: bool) -> None:
+        """Signal a rank. Call `withdraw` first, so that only the last of the ranks can be unfinished."""
+        self._channel.catch_up()
+        if self._ranks and self._ranks[-1].launch_id == launch_id:
+            self._step_life(LifeEvent.RETIRE)
+            self._delayed_signals.append(_DelayedSignal(number, stopping))
             self._send_signals()
 
     def signal_now(self, number: int) -> None:
-        alive = self._exit_code is None
+        """Signal the worker and all below it, whichever rank that hits."""
+        alive = self._death is None
         # Parents first, or one could see its child die and carry on as if nothing had been asked of it.
         below = dict.fromkeys([*(processes.descendants(self.pid) if alive else ()), *self.remains])
         self.remains.update(below)
         self.spared = set() if number == signal.SIGKILL else set(below)
         # A command's worker must outlive the command, to say how it ended.
-        if alive and (number == signal.SIGKILL or not self._profile.setup.is_program):
+        if alive and (number == signal.SIGKILL or not self._resolved.setup.is_program):
             os.kill(self.pid, number)
         processes.send_signal(below, number)
 
-    def inspect(self, attempt: int) -> bool:
-        self._hearing.catch_up()
-        if not self._runs or self._runs[0][0] != attempt or self._phase != STARTED or self._last_words:
+    def inspect(self, launch_id: int) -> bool:
+        """Have the rank's stack reported, and return whether it will be."""
+        self._channel.catch_up()
+        if self._activity is not Activity.RUNNING or self._current.launch_id != launch_id:
             return False
-        self._drain()
-        rank = self._profile_now().setup.slot.rank
-        self._testimony.ask(
-            lambda stack, handling: self._link.send(Inspected(attempt, rank, stack, handling))
-        )
+        self._pipes.drain()  # a program's probe may only just have said that it is there
+        rank = self._shared.rank_of(self._current)
+
+        def reply(stack: str, handling: PackedError | None) -> None:
+            self._link.send(Inspected(launch_id, rank, stack, handling))
+
+        self._probe.ask(reply)
         return True
 
-    def retire(self) -> None:
-        self.leaving = True
-        self._channel.stop_sending()
-        self._set_deadline(self._pool.reactor.after(self._settings.exit_timeout, self._kill))
+    # For the pool
 
-    def died(self, exit_code: int, usage: struct_rusage) -> None:
-        self._lifetime = usage
-        self.leaving, self._exit_code, self._ended = True, exit_code, time.monotonic()
-        self._hearing.catch_up()
+    @property
+    def left_nothing(self) -> bool:
+        """Whether it surely has no orphans. One that exits of its own accord says so with status 0."""
+        by_itself = self._activity is Activity.FINISHED or not self._ranks
+        return by_itself and self._death is not None and self._death.exit_code == 0
+
+    def retire(self) -> None:
+        """Ask the worker to exit, by ending what it reads, and kill it if that takes too long."""
+        self._step_life(LifeEvent.RETIRE)
+        self._channel.stop_sending()
+        self._set_deadline(self._shared.reactor.after(self._shared.settings.exit_timeout, self._kill))
+
+    def died(self, death: Death) -> None:
+        self._step_life(LifeEvent.DIE)
+        self._death, self._died_at = death, time.monotonic()
+        self._channel.catch_up()
         self._set_deadline(None)
 
-    def bury(self) -> None:
-        """Report the end, now that nothing of it is left."""
-        self._drain()
-        if self._phase:
-            self._report(self._last_words)
-        elif self._runs and any(stopping for _, stopping in self._delayed_signals):
-            rank = self._profile_now().setup.slot.rank
-            self._link.send(Exited(self._runs.popleft()[0], rank, None, started=False, stopped=True))
+    def release(self) -> None:
+        """Report the current rank's end and give the core back, now that nothing of the worker is left."""
+        self._step_life(LifeEvent.RELEASE)
+        self._pipes.drain()
+        start_error = self._start_error() if self._activity is Activity.STARTING else None
+        if self._activity in UNDER_WAY:
+            self._report_end(self._held_result)
+        elif self._ranks and any(delayed.stopping for delayed in self._delayed_signals):
+            start = self._ranks.popleft()  # it was stopped between drawing its ticket and starting
+            rank = self._shared.rank_of(start)
+            self._link.send(Exited(start.launch_id, rank, None, started=False, stopped=True))
         self._channel.close()
-        self._pool.paused.discard(self)
-        for fd in self._ends[2:]:
-            self._pool.reactor.unwatch(fd)
+        self._pipes.stop_watching()
+        for fd in self._descriptors:
             os.close(fd)
-        if self.core_queue is not None:
-            said = self._complaint or decode(self._startup_output).strip() or f"exit status {self._exit_code}"
-            self.core_queue.worker_gone(list(self._runs), None if self._hearing.count else said)
+        if self.owner is not None:
+            self.owner.worker_gone(list(self._ranks), start_error)
 
-    def watch_pipes(self) -> None:
-        for fd in self._readers:
-            self._pool.reactor.watch(fd, partial(self._on_readable, fd))
+    # For its channel
 
-    def _profile_now(self) -> Profile:
-        return self._pool.read_profile(self._runs[0][2])
-
-    def _on_news(self, news: list[Any]) -> None:
-        if self._hearing.count == len(news):  # its first words
+    def on_news(self, messages: list[Any], phase: int) -> None:
+        if self._activity is _STARTING:
             self._set_deadline(None)
-        for message in news:
-            if type(message) is tuple:
-                self._on_finished(message)
-            elif message == DRAIN:
-                self._drain()
-                self._channel.send(DRAINED)
+        for finished in messages:
+            # A retiring worker may have drawn one more ticket. Then that rank is the one that is being
+            # stopped, which is no reason to hold this result.
+            takes_no_more = self._life is not _SERVING or self._ranks_left == 0
+            if finished.last or (takes_no_more and len(self._ranks) == 1):
+                self._hold_result(finished)
             else:
-                self._phase, self._began = message, 0.0
-        if self._phase and not self._began:
+                self._report_end(finished)
+        if phase in _EVENT_OF_PHASE and self._step_activity(_EVENT_OF_PHASE[phase]):
             self._began = time.monotonic()
-            self._pool.reactor.defer(self._report_start)  # unless its end, which implies it, comes first
+            self._shared.reactor.defer(self._report_start)  # unless its end, which implies it, comes first
         if self._delayed_signals:
             self._send_signals()
-        if self.core_queue is not None:
-            self.core_queue.advance_soon()
+        if self.owner is not None:
+            self.owner.advance_soon()
 
-    def _on_finished(self, finished: Finished) -> None:
-        # A signal for the next run, which has been drawn already, is no reason to hold this one back.
-        if finished[5] or ((self.leaving or self._runs_left == 0) and len(self._runs) == 1):
-            self._last_words = finished
-            if self.core_queue is not None:
-                self.core_queue.take_back()
-            self.retire()
-        else:
-            self._report(finished)
-
-    def _on_closed(self, error: WireError | None) -> None:
-        self.leaving = True
+    def on_closed(self, error: WireError | None) -> None:
         if error is not None:
-            self._complaint = f"it wrote to its worker's own socket ({error})"
-            self._kill()
-        elif not self._phase and self._exit_code is None:
+            self._kill(f"it wrote to its worker's own socket ({error})")
+        elif self._activity in UNDER_WAY:
+            self._step_life(LifeEvent.RETIRE)  # the task closed the socket or called exec, and may run on
+        elif self._death is None:
             self.retire()
+
+    # Its states
+
+    def _step_life(self, event: LifeEvent) -> None:
+        self._life = LIFE[self._life].get(event, self._life)
+
+    def _step_activity(self, event: ActivityEvent) -> bool:
+        """Return whether the event was allowed."""
+        moves = ACTIVITY[self._activity]
+        self._activity = moves.get(event, self._activity)
+        return event in moves
+
+    @property
+    def _current(self) -> StartRank:
+        return self._ranks[0]
+
+    @property
+    def _has_started(self) -> bool:
+        """Whether the current rank runs, or has run."""
+        if self._held_result is not None:
+            return self._held_result.started
+        return self._activity is Activity.RUNNING
+
+    def _hold_result(self, finished: Finished) -> None:
+        self._step_activity(ActivityEvent.HOLD_RESULT)
+        self._held_result = finished
+        self._shared.reactor.defer(self._report_start)
+        if self.owner is not None:
+            self.owner.withdraw_from_worker()
+        self.retire()
+
+    # Signals and deadlines
+
+    def _send_signals(self) -> None:
+        """Signal once the result before this rank is safe, and there is a process to take the signal."""
+        killing = any(delayed.number == signal.SIGKILL for delayed in self._delayed_signals)
+        if len(self._ranks) != 1 or not (self._has_started or killing):
+            return
+        has_ended = self._activity is Activity.FINISHED or self._death is not None
+        for delayed in self._delayed_signals:
+            if delayed.stopping and not has_ended:
+                self._stopped = True
+            self.signal_now(delayed.number)
+        if self._activity in UNDER_WAY:  # else `release` needs them, to know that the rank is not wanted
+            self._delayed_signals.clear()
 
     def _on_late_start(self) -> None:
-        self._complaint = f"it was not ready within {self._settings.start_timeout:g} s"
-        self._kill()
+        self._kill(f"it was not ready within {self._shared.settings.start_timeout:g} s")
 
-    def _kill(self) -> None:
-        self.leaving = True
-        if self._exit_code is None:
+    def _kill(self, reason: str = "") -> None:
+        self._step_life(LifeEvent.RETIRE)
+        self._kill_reason = reason or self._kill_reason
+        if self._death is None:
             os.kill(self.pid, signal.SIGKILL)
 
     def _set_deadline(self, timer: Timer | None) -> None:
@@ -250,103 +319,101 @@ class WorkerProcess:
             self._deadline.cancel()
         self._deadline = timer
 
-    def _send_signals(self) -> None:
-        """Signal once the result before this run is safe, and there is a process to take the signal."""
-        killing = any(number == signal.SIGKILL for number, _ in self._delayed_signals)
-        if len(self._runs) == 1 and (self._phase == STARTED or killing):
-            for number, stopping in self._delayed_signals:
-                self._stopped |= stopping and self._last_words is None and self._exit_code is None
-                self.signal_now(number)
-            if self._phase:
-                self._delayed_signals.clear()
+    # What it is sent, and what the application is told
 
-    def _on_readable(self, fd: int) -> None:
-        if self._link.backlog > self._settings.link_backlog_bytes and self._link.open:
-            self._pool.reactor.unwatch(fd)
-            self._pool.paused.add(self)
-            return
-        # A worker does not go on to its next run while its pipes hold anything. So what is in one now
-        # belongs to the run that is current once everything the worker has said has been heard.
-        if _unread(fd):
-            self._hearing.catch_up()
-            self._read(fd)
-        elif self._exit_code is not None or self.leaving:
-            self._pool.reactor.unwatch(fd)  # its end, which would be reported for ever
-
-    def _drain(self) -> None:
-        for fd in self._readers:
-            self._read(fd)
-
-    def _read(self, fd: int) -> None:
-        if data := _read_all(fd):
-            self._readers[fd](data)
+    def _send_texts(self) -> None:
+        edition = self._resolved.setup.edition
+        texts = self._shared.texts.get(edition, ())
+        if len(texts) > self._texts_sent:
+            self._channel.send(ModuleTexts(edition, tuple(texts[self._texts_sent :])))
+            self._texts_sent = len(texts)
 
     def _on_output(self, stream: StreamName, data: bytes) -> None:
-        if self._phase:
+        if self._activity in UNDER_WAY:
             self._report_start()
-            rank = self._profile_now().setup.slot.rank
-            self._link.send(Output(self._runs[0][0], rank, stream, data), len(data))
-        else:
-            self._startup_output = (self._startup_output + data)[-self._settings.stderr_tail_bytes :]
+            start = self._current
+            self._link.send(Output(start.launch_id, self._shared.rank_of(start), stream, data), len(data))
+        else:  # it is no task's, but may say why the worker cannot start
+            kept = self._shared.settings.stderr_tail_bytes
+            self._startup_output = (self._startup_output + data)[-kept:]
 
     def _on_answers(self, data: bytes) -> None:
-        if self._testimony.add_answers(data) and self._phase:
-            self._link.send(Progressed(self._runs[0][0]))
+        had_heartbeat = self._probe.add_answers(data)
+        if had_heartbeat and self._activity in UNDER_WAY:
+            self._link.send(Progressed(self._current.launch_id))
 
     def _report_start(self) -> None:
-        if self._phase == STARTED and not self._start_reported:
+        if self._has_started and not self._start_reported:
             self._start_reported = True
-            self._link.send(Started(self._runs[0][0], self._profile_now().setup.slot.rank))
+            self._link.send(Started(self._current.launch_id, self._shared.rank_of(self._current)))
 
-    def _report(self, finished: Finished | None) -> None:
-        if finished is not None and finished[3] is not None and not (finished[4] or self.leaving):
-            seconds, _, _, payload, _, _, reading = finished
-            self._link.send(
-                (self._runs.popleft()[0], seconds, payload, reading and reading[:2]), len(payload)
-            )
+    def _report_end(self, finished: Finished | None) -> None:
+        """Report the current rank's result, or without one, the worker's death."""
+        if finished is None:
+            self._link.send(self._describe_death())
         else:
-            exited = self._describe(finished)
-            self._link.send(exited, len(finished[3] or b"") if finished else 0)
-            self._runs.popleft()
-        self._phase, self._start_reported = 0, False
-        if finished is not None and finished[6]:
-            self._cpu_reported = finished[6][2]
-        if self._testimony.in_use:
-            self._testimony.close_case()
+            payload = finished.payload
+            # A function with ranks has a fresh worker, which is no longer serving when it is reported.
+            if payload is not None and not finished.failed and self._life is _SERVING:
+                launch_id = self._ranks[0].launch_id
+                returned = (launch_id, finished.seconds, payload, finished.cpu_seconds, finished.peak_memory)
+                self._link.send(make(Returned, returned), len(payload))
+            else:
+                self._link.send(self._describe_result(finished), len(payload or b""))
+            if finished.cpu_seconds is not None:
+                self._cpu_reported = finished.worker_cpu_seconds
+        self._ranks.popleft()
+        self._activity = ACTIVITY[self._activity][_REPORT_END]
+        self._held_result = None
+        self._start_reported = False
+        if self._probe.in_use:
+            self._probe.reset()
 
-    def _describe(self, finished: Finished | None) -> Exited:
-        death = (self._ended - self._began, self._ended, self._exit_code, None, False, True, None)
-        seconds, clock, code, payload, failed, _, reading = finished or death
-        setup = self._profile_now().setup
-        usage = Usage(*reading[:2]) if reading else None
-        if finished is None and setup.measure and not setup.is_program:
-            usage = Usage(cpu_seconds(self._lifetime) - self._cpu_reported, self._lifetime.ru_maxrss * KIB)
-        problem, stack = _IN_PAYLOAD if failed else None, ""
-        if not failed and (code or finished is None):
-            remark = self._complaint
-            if code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not self._stopped and not remark:
-                remark = "the kernel found it out of memory" if self._pool.killed_for_memory() else ""
-            problem = Problem(
-                FailureKind.EXITED, remark, self._testimony.uncaught, self._testimony.incidental
-            )
-            if code and not 0 < code <= 128:  # else the dump is that of a child which it outlived
-                stack = self._testimony.dump()
-        started = self._phase == STARTED or (finished is None and self._phase == CLAIMED)
-        attempt, rank = self._runs[0][0], setup.slot.rank
-        return Exited(
-            attempt, rank, code, payload, seconds, problem, started, self._stopped, stack, clock, usage
+    def _describe_result(self, finished: Finished) -> Exited:
+        exited = Exited(
+            self._current.launch_id,
+            self._shared.rank_of(self._current),
+            finished.exit_code,
+            finished.payload,
+            finished.seconds,
+            started=finished.started,
+            stopped=self._stopped,
+            clock=finished.clock,
+            usage=None if finished.cpu_seconds is None else Usage(finished.cpu_seconds, finished.peak_memory),
         )
+        if finished.failed:
+            return exited._replace(problem=PROBLEM_IN_PAYLOAD)
+        return self._with_cause(exited) if finished.exit_code else exited
 
+    def _describe_death(self) -> Exited:
+        assert self._death is not None
+        setup = self._shared.resolve(self._current.setup).setup
+        lifetime, usage = self._death.usage, None
+        if setup.measure and not setup.is_program:
+            usage = Usage(cpu_seconds(lifetime) - self._cpu_reported, lifetime.ru_maxrss * KIB)
+        exited = Exited(
+            self._current.launch_id,
+            setup.slot.rank,
+            self._death.exit_code,
+            seconds=self._died_at - self._began,
+            stopped=self._stopped,
+            clock=self._died_at,
+            usage=usage,
+        )
+        return self._with_cause(exited)
 
-def _unread(fd: int) -> int:
-    count = array.array("i", [0])
-    fcntl.ioctl(fd, termios.FIONREAD, count)
-    return count[0]
+    def _with_cause(self, exited: Exited) -> Exited:
+        """Add what the agent knows of why a process ended that could not say so itself."""
+        code, remark = exited.exit_code, self._kill_reason
+        killed = code in (-signal.SIGKILL, SHELL_SIGNAL_BASE + signal.SIGKILL)
+        if killed and not self._stopped and not remark and self._shared.killed_for_memory():
+            remark = "the kernel found it out of memory"
+        problem = Problem(FailureKind.EXITED, remark, self._probe.uncaught, self._probe.incidental)
+        # If no signal ended it, a dump is that of some child which it outlived.
+        by_signal = code is not None and not 0 <= code <= SHELL_SIGNAL_BASE
+        return exited._replace(problem=problem, stack=self._probe.dump() if by_signal else "")
 
-
-def _read_all(fd: int) -> bytes:
-    """Read what a pipe holds now, however fast someone still writes to it."""
-    try:
-        return os.read(fd, size) if (size := _unread(fd)) else b""
-    except BlockingIOError:
-        return b""  # the worker drew the last ticket in between
+    def _start_error(self) -> str:
+        assert self._death is not None
+        said = decode(self._startup_output).strip()
+        return self._kill_reason or said or f"exit status {self._death.exit_code}"

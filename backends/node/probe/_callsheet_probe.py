@@ -21,13 +21,19 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
+# What the probe says, each as a line of hexadecimal `marshal`, which every Python has built in.
 HELLO, STACK, UNCAUGHT, BEAT = range(4)
 DUMP_SIGNAL: int = _signal.SIGRTMAX - 3
+"""Has `faulthandler` write the stacks. Programs that use real-time signals start from the other end."""
 THREAD_FUNCTION = "_answer_questions"
+
+_MARSHAL_VERSION = 2  # the agent may be another Python than the program
+_QUESTION_BYTES = 4096  # questions that have piled up get one answer
 
 _NODE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
-attending: Probe | None = None
+current: Probe | None = None
+"""The probe of this process."""
 
 
 def is_ours(filename: str) -> bool:
@@ -69,10 +75,10 @@ def _as_text(error: BaseException) -> object:
 
 class Probe:
     def __init__(
-        self, ask: int, answers: int, faults: int, describe: Callable[[BaseException], object]
+        self, questions: int, answers: int, faults: int, describe: Callable[[BaseException], object]
     ) -> None:
-        global attending
-        attending = self
+        global current
+        current = self
         self.coroutine: Any = None
         """An async task's own, whose frames are on no thread's stack while it waits."""
         self._answers = answers
@@ -87,31 +93,31 @@ class Probe:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         running = _thread.allocate_lock()
         running.acquire()
-        _thread.start_new_thread(self._answer_questions, (ask, running))
+        _thread.start_new_thread(self._answer_questions, (questions, running))
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
-        running.acquire()
+        running.acquire()  # until the thread has begun, so that it is not later taken for a task's
 
     def say(self, *message: Any) -> None:
         if os.getpid() != self._pid:
             return  # a fork speaks only for itself
-        data = marshal.dumps(message, 2).hex().encode() + b"\n"
+        data = marshal.dumps(message, _MARSHAL_VERSION).hex().encode() + b"\n"
         with self._lock:
             while data:
                 data = data[os.write(self._answers, data) :]
 
     def beat(self) -> None:
         """One small write, which needs no lock, so forks of the rank may make it too."""
-        os.write(self._answers, b"\n" + marshal.dumps((BEAT,), 2).hex().encode() + b"\n")
+        os.write(self._answers, b"\n" + marshal.dumps((BEAT,), _MARSHAL_VERSION).hex().encode() + b"\n")
 
     def say_uncaught(self, unseen: bool) -> None:
         error = getattr(sys, "last_value", None)
         if error is not None:
             self.say(UNCAUGHT, self._describe(error), unseen)
 
-    def _answer_questions(self, ask: int, running: Any) -> None:
+    def _answer_questions(self, questions: int, running: Any) -> None:
         running.release()
         try:
-            while os.read(ask, 4096):
+            while os.read(questions, _QUESTION_BYTES):
                 error = self._handled()
                 self.say(STACK, self._stacks(), None if error is None else self._describe(error))
         except OSError:
@@ -120,6 +126,7 @@ class Probe:
     def _handled(self) -> BaseException | None:
         by_thread: Any = getattr(sys, "_current_exceptions", dict)()
         handled = by_thread.get(self._main)
+        # Before Python 3.12 it is a tuple like that of `sys.exc_info`.
         error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled
         error = error or _handled_while_waiting(self.coroutine)
         if isinstance(error, SystemExit) and not error.code:
@@ -178,31 +185,36 @@ def _format(frames: list[FrameType]) -> str:
 
 
 def _started_by_python(worker: int) -> bool:
+    """Whether there is a Python between this process and its worker."""
     pid = os.getppid()
     while pid != worker:
         if os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python"):
             return True
         with open(f"/proc/{pid}/stat", "rb") as stat:
-            pid = int(stat.read().rpartition(b")")[2].split()[1])
+            _, _, after_name = stat.read().rpartition(b")")
+        _state, parent, *_ = after_name.split()
+        pid = int(parent)
     return False
 
 
-def attend_program(contact: str) -> None:
+def start_in_program(contact: str) -> None:
     """Open the pipes of the worker that started this command, by name, so that none is inherited."""
     worker, *fds = contact.split(",")
     modes = (os.O_RDONLY, os.O_WRONLY, os.O_WRONLY)
     try:
         if _started_by_python(int(worker)):
             return  # the main program shut the probe out, as -I does, and this is only its child
-        ask, answers, faults = (os.open(f"/proc/{worker}/fd/{fd}", modes[at]) for at, fd in enumerate(fds))
+        questions, answers, faults = (
+            os.open(f"/proc/{worker}/fd/{fd}", modes[at]) for at, fd in enumerate(fds)
+        )
         # A script that hides a helper's stderr, as in `python -c "import x" 2>/dev/null`, expects it to fail.
         unseen = os.getppid() != int(worker) and not os.path.samefile(
             "/proc/self/fd/2", f"/proc/{worker}/fd/2"
         )
     except OSError:
         return  # in a container, or as another user: the program's stderr will have to do
-    witness = Probe(ask, answers, faults, _as_text)
-    witness.say(HELLO, os.getpid())
-    atexit.register(witness.say_uncaught, unseen)
+    probe = Probe(questions, answers, faults, _as_text)
+    probe.say(HELLO, os.getpid())
+    atexit.register(probe.say_uncaught, unseen)
     complete_writes(sys.stdout)
     complete_writes(sys.stderr)

@@ -1,4 +1,4 @@
-"""Starts the witness in a Python program, then puts everything back as the program would have found it.
+"""Starts the probe in a Python program, then puts everything back as the program would have found it.
 
 Any Python may run this, so it keeps to old syntax.
 """
@@ -9,7 +9,7 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 _contact = os.environ.pop("CALLSHEET_WITNESS", None)
 if _contact and sys.version_info[:2] >= (3, 8):
-    __import__("_callsheet_probe").attend_program(_contact)
+    __import__("_callsheet_probe").start_in_program(_contact)
 
 sys.path[:] = [_entry for _entry in sys.path if _entry != _here]
 sys.path_importer_cache.pop(_here, None)

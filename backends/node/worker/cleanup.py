@@ -1,4 +1,9 @@
-"""Keeping one task's traces from the next task on the same worker."""
+"""Keeping one task's traces from the next task on the same worker.
+
+What is cheap and safe to undo, such as variables and the signal mask, is undone. What is not, such as a
+thread that still runs or a lowered limit, is only noticed, and then the worker is replaced. `restore` runs
+after every task, so it uses the quickest calls there are: `_signal` skips the enums of `signal`.
+"""
 
 import _signal  # type: ignore[import-not-found]
 import _thread
@@ -14,20 +19,22 @@ import time
 from typing import Any, ClassVar
 
 from callsheet.backends.node.probe._callsheet_probe import complete_writes
-from callsheet.backends.node.worker.descriptors import WorkerEnds
-from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.node.worker.descriptors import WorkerDescriptors
+from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.system import linux, processes
 
 _WATCHED_LIMITS = [
     getattr(resource, f"RLIMIT_{name}") for name in ("AS", "DATA", "CPU", "FSIZE", "NOFILE", "NPROC")
 ]
+# Threads that a library starts once and that do no task's work, by module and class.
 _HOUSEKEEPING = frozenset({("tqdm._monitor", "TMonitor")})
 _WATCHED_SIGNALS = [int(n) for n in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE)]
 
 
 def _allowances() -> list[Any]:
-    limits = (resource.getrlimit(limit)[0] for limit in _WATCHED_LIMITS)
-    sizes = [math.inf if soft == resource.RLIM_INFINITY else soft for soft in limits]
+    """Return what the process may use, each in a form in which more compares as greater."""
+    limits = map(resource.getrlimit, _WATCHED_LIMITS)
+    sizes = [math.inf if soft == resource.RLIM_INFINITY else soft for soft, _ in limits]
     return [*sizes, os.sched_getaffinity(0), -os.getpriority(os.PRIO_PROCESS, 0)]
 
 
@@ -51,14 +58,14 @@ class Cleanup:
     current: ClassVar["Cleanup"]
     """That of this process, which is a worker."""
 
-    def __init__(self, ends: WorkerEnds, profile: Profile) -> None:
+    def __init__(self, descriptors: WorkerDescriptors, resolved: ResolvedSetup) -> None:
         Cleanup.current = self
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        self._outputs = ends.stdout, ends.stderr
-        self._input, self._faults = os.dup(0), ends.faults
-        self._env = profile.env
+        self._stdout_fd, self._stderr_fd = descriptors.stdout, descriptors.stderr
+        self._input, self._faults = os.dup(0), descriptors.faults
+        self._env = resolved.env
         self._mask: set[int] = set()
         self._argv: list[str] = []
         self._encodings: list[tuple[str, str | None]] = []
@@ -66,18 +73,18 @@ class Cleanup:
         faulthandler.enable(self._faults)  # `-X faulthandler` has it write to stderr
         self._open_streams()
         self._set_environment()
-        sys.path[:] = profile.path
-        sys.argv[:] = profile.setup.surroundings.argv
-        self._take_stock()
+        sys.path[:] = resolved.path
+        sys.argv[:] = resolved.setup.surroundings.argv
+        self._remember_as_clean()
 
     def accept(self) -> None:
         """Take the process as it is now for clean, so that what an initializer has set up stays."""
-        self._outputs = os.dup(1), os.dup(2)
+        self._stdout_fd, self._stderr_fd = os.dup(1), os.dup(2)
         self._env = dict(os.environ)
         self._mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
-        if processes.reap()[1]:
+        if processes.reap().others_live:
             self._children = set(processes.descendants(os.getpid(), recursive=False))
-        self._take_stock()
+        self._remember_as_clean()
 
     def restore(self) -> bool:
         """Undo what can be undone, and return whether that was all."""
@@ -93,8 +100,8 @@ class Cleanup:
             out, err = self._streams
             if not (out.write_through and err.write_through) or out.closed or err.closed or stdin.closed:
                 return False
-            os.dup2(self._outputs[0], 1)
-            os.dup2(self._outputs[1], 2)
+            os.dup2(self._stdout_fd, 1)
+            os.dup2(self._stderr_fd, 2)
         except (OSError, ValueError):
             return False  # detached or closed
         if os.environ._data != self._variables:  # type: ignore[attr-defined]
@@ -102,13 +109,14 @@ class Cleanup:
         if sys.path != self._path:
             here = os.getcwd() if os.stat(os.curdir).st_nlink else None  # it may have been removed
             if any(entry in ("", os.curdir, here) for entry in sys.path if entry not in self._path):
-                return False  # what it imported from its directory would stand in for the next one's
+                return False  # what it imported from its directory would be taken for the next one's
             sys.path = list(self._path)
-        return (
-            (_thread._count() <= self._threads or _working_threads() <= self._threads)
-            and list(map(_signal.getsignal, _WATCHED_SIGNALS)) == self._handlers
-            and not (linux.has_children() and processes.reap()[1] and self._has_new_children())
-        )
+        # Where there are several tests, the cheap ones come first and usually settle it.
+        if _thread._count() > self._threads and _working_threads() > self._threads:
+            return False
+        if list(map(_signal.getsignal, _WATCHED_SIGNALS)) != self._handlers:
+            return False
+        return not (linux.has_children() and processes.reap().others_live and self._has_new_children())
 
     def restore_thoroughly(self) -> bool:
         """Like `restore`, for the rarer traces, which take a dozen system calls more."""
@@ -123,16 +131,16 @@ class Cleanup:
         encodings = [(stream.encoding, stream.errors) for stream in self._streams]
         return encodings == self._encodings and all(map(operator.ge, _allowances(), self._allowances))
 
-    def _take_stock(self) -> None:
+    def _remember_as_clean(self) -> None:
         self._allowances = _allowances()
         self._argv = list(sys.argv)
         self._encodings = [(stream.encoding, stream.errors) for stream in self._streams]
         self._handlers = list(map(_signal.getsignal, _WATCHED_SIGNALS))
         self._threads = _working_threads()
-        self._umask = os.umask(0o077)
+        self._umask = os.umask(0o077)  # it can be read only by setting it
         os.umask(self._umask)
         self._standard = sys.stdin, sys.stdout, sys.stderr
-        others = [stream for stream in self._standard[1:] if stream not in self._streams]
+        others = [stream for stream in (sys.stdout, sys.stderr) if stream not in self._streams]
         self._replacements = [stream for stream in others if hasattr(stream, "flush")]
         self._variables = dict(os.environ._data)  # type: ignore[attr-defined]
         self._path = list(sys.path)

@@ -1,4 +1,7 @@
-"""Choosing the library under which an `async` task runs."""
+"""Choosing the library under which an `async` task runs.
+
+The application's own is only the default, since one that runs on trio may spawn a task written for asyncio.
+"""
 
 from collections.abc import Coroutine
 from types import ModuleType

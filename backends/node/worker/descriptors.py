@@ -1,25 +1,29 @@
-"""What a worker gets from its agent."""
+"""What a worker gets from its agent as it starts.
 
-import struct
+It is all numbers and plain values, so that it can be pickled for a worker that needs a new interpreter.
+"""
+
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from callsheet._model.settings import Settings
 
-TICKET = struct.Struct("q")
-"""A run may start only with its ticket, a number that the worker reads from a pipe. The agent can read
-the same pipe, so whatever tickets it gets back belong to runs that have not started and now never will."""
 
+class WorkerDescriptors(NamedTuple):
+    """All that stays open in a worker, beside its standard streams."""
 
-class WorkerEnds(NamedTuple):
     channel: int
+    """The socket to the agent."""
     tickets: int
-    ask: int
+    questions: int
+    """The agent writes a byte here to ask the probe for a stack."""
     stdout: int
     stderr: int
     answers: int
+    """What the probe says."""
     faults: int
-    # The reading ends of those four, only to see whether they are empty.
+    """What `faulthandler` writes."""
+    # The reading side of those four, only to see whether they are empty.
     unread_stdout: int
     unread_stderr: int
     unread_answers: int
@@ -28,7 +32,12 @@ class WorkerEnds(NamedTuple):
 
 
 class Inheritance(NamedTuple):
+    """What is the same for every worker of one agent."""
+
     settings: Settings
     host_env: Mapping[str, str] | None
+    """The variables of this host, if it is not the application's."""
     descriptor_limits: tuple[int, int]
+    """As they were before the agent raised its own."""
     agent: int
+    """Its process id."""

@@ -1,4 +1,8 @@
-"""Calling a task's function in a worker."""
+"""Calling a task's function in a worker: load it, call it, and pickle what came of it.
+
+Each of the three steps runs the user's code and can fail. They are caught apart, so that the failure says
+which one it was, and none of them takes the worker down.
+"""
 
 import os
 import pickle
@@ -12,7 +16,7 @@ from typing import Any
 
 from callsheet._model.failures import FailureKind
 from callsheet._model.packing import PackedError, pack, text_of
-from callsheet._model.requests import ModuleText
+from callsheet._model.requests import ModuleText, make
 from callsheet._model.settings import Settings
 from callsheet._pickling import classes
 from callsheet._pickling.guards import Guard, guard_of
@@ -28,45 +32,56 @@ from callsheet.backends.node.probe._callsheet_probe import Probe, is_ours
 from callsheet.backends.node.worker import arrivals, context
 from callsheet.backends.node.worker.cleanup import Cleanup
 from callsheet.backends.node.worker.coroutines import library_for
-from callsheet.backends.node.worker.descriptors import WorkerEnds
+from callsheet.backends.node.worker.descriptors import WorkerDescriptors
 from callsheet.backends.node.worker.initializer import Initializer, InitializerFailed
 from callsheet.backends.node.worker.outcome import Outcome, cannot_enter, failed
 from callsheet.backends.node.worker.script.randomness import Draws
 from callsheet.backends.node.worker.script.script_setup import ScriptSetup
-from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.wire import payloads
-from callsheet.backends.wire.messages import CLAIMED, STARTED, Run
+from callsheet.backends.wire.messages import CLAIMED, STARTED, FunctionPieces, StartRank
 
-_FUNCTIONS_KEPT = 64
+_FUNCTIONS_KEPT = 64  # more than a program uses by turns; a stream of closures must not pile up
 _NO_ARGUMENTS = ((), None)
 
 
 class FunctionRunner:
     def __init__(
-        self, ends: WorkerEnds, profile: Profile, settings: Settings, say: Callable[[int], None]
+        self,
+        descriptors: WorkerDescriptors,
+        resolved: ResolvedSetup,
+        settings: Settings,
+        enter_phase: Callable[[int], None],
     ) -> None:
         self._settings = settings
-        self._say = say
+        self._enter_phase = enter_phase
         self._forked = False
         os.register_at_fork(after_in_child=partial(setattr, self, "_forked", True))
         self._functions: dict[bytes, tuple[Callable[..., Any], Guard]] = {}
-        self._witness = Probe(ends.ask, ends.answers, ends.faults, self._describe_handled)
-        self._cleanup = Cleanup(ends, profile)
+        self._probe = Probe(
+            descriptors.questions, descriptors.answers, descriptors.faults, self._describe_handled
+        )
+        self._cleanup = Cleanup(descriptors, resolved)
         self.restore_thoroughly = self._cleanup.restore_thoroughly
-        self._is_fresh = profile.setup.fresh
-        self._mpi = profile.setup.mpi  # an MPI rank has its worker to itself
-        self._script_setup = ScriptSetup(profile)
+        self._is_fresh = resolved.setup.fresh
+        self._mpi = resolved.setup.mpi  # an MPI rank has its worker to itself
+        self._script_setup = ScriptSetup(resolved)
         self._initializer = Initializer(self._script_setup)
 
     def add_texts(self, texts: Iterable[ModuleText]) -> None:
         self._script_setup.imports.add(texts)
 
-    def suits(self, run: Run) -> bool:
-        """Whether the run would find here the code and the settings that it was spawned with."""
-        return not self._script_setup.imports.outdated and self._script_setup.state.suits(run[3][1])
+    def suits(self, start: StartRank) -> bool:
+        """Whether the rank would find here the code and the settings that it was spawned with."""
+        state = FunctionPieces._make(start.work).state
+        return not self._script_setup.imports.outdated and self._script_setup.state.suits(state)
+
+    def is_small(self, start: StartRank) -> bool:
+        """Whether the function may be kept after its call, to compare the next one with."""
+        return not isinstance(FunctionPieces._make(start.work).function, payloads.Blob)
 
     def restore(self) -> bool:
-        """Return whether the worker is fit for another run."""
+        """Return whether the worker is fit for another rank."""
         if self._is_fresh:
             return False
         try:
@@ -76,34 +91,37 @@ class FunctionRunner:
             return False
         return self._cleanup.restore()
 
-    def run(self, run: Run, profile: Profile) -> Outcome:
+    def run(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
         try:
-            os.chdir(profile.cwd)
+            os.chdir(resolved.cwd)
         except OSError as error:
-            self._say(CLAIMED)
-            return failed(self._settings, FailureKind.LAUNCH, cannot_enter(profile.cwd, error))
-        self._say(STARTED)
-        context.running = (profile.setup, run[6], run[7])
-        outcome = self._call(run, profile)
+            self._enter_phase(CLAIMED)
+            return failed(self._settings, FailureKind.LAUNCH, cannot_enter(resolved.cwd, error))
+        self._enter_phase(STARTED)
+        context.running = (resolved.setup, start.task_id, start.number)
+        outcome = self._call(start, resolved)
         if self._forked:
-            os._exit(outcome[1] or 0)  # the task forked, and this is the child returning or exiting
+            os._exit(outcome.exit_code or 0)  # the task forked, and this is the child returning or exiting
         return outcome
 
-    def _call(self, run: Run, profile: Profile) -> Outcome:
-        _, _, _, (function, state, initializer, notices), arguments, inputs, task, _ = run
-        script_setup, part, draws = self._script_setup, "function", None
-        imports, keeper = script_setup.imports, script_setup.state
+    def _call(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
+        function, state, initializer, notices = start.work  # the fields of `FunctionPieces`
+        arguments, inputs = start.arguments, start.inputs
+        script_setup = self._script_setup
+        part = "function"  # which is being loaded
+        draws = None
+        imports, module_state = script_setup.imports, script_setup.state
         imports.loading = True
         try:
             if classes.filled:
                 classes.filled.clear()
-            if (modes := profile.setup.surroundings.modes) != script_setup.modes.pickled:
+            if (modes := resolved.setup.surroundings.modes) != script_setup.modes.pickled:
                 script_setup.follow_modes(modes)
             if initializer is not None:
                 self._initializer.prepare(*initializer)
                 classes.filled.clear()
-            if keeper.has_work or state != keeper.pickled:
-                keeper.apply(state)
+            if module_state.has_work or state != module_state.pickled:
+                module_state.apply(state)
             fn = self._load_function(function) if function else None
             part = "arguments"
             if inputs:
@@ -112,7 +130,12 @@ class FunctionRunner:
             if fn is None:  # it shares objects with its arguments, and so came with them
                 fn, loaded = loaded
             args, kwargs = loaded
-            if keeper.has_work or arrivals.shared or arrivals.generators or self._initializer.generators:
+            if (
+                module_state.has_work
+                or arrivals.shared
+                or arrivals.generators
+                or self._initializer.generators
+            ):
                 draws = self._take_arrivals()
         except InitializerFailed as error:
             return failed(
@@ -132,7 +155,7 @@ class FunctionRunner:
         try:
             value = fn(*args, **kwargs) if kwargs else fn(*args)
             if isinstance(value, CoroutineType):
-                value = self._await(value, profile.setup.surroundings.async_library)
+                value = self._await(value, resolved.setup.surroundings.async_library)
         except BaseException as error:
             if self._forked and not isinstance(error, SystemExit):
                 traceback.print_exc()  # nobody else will hear of it
@@ -143,31 +166,36 @@ class FunctionRunner:
         if self._mpi:
             _finalize_mpi()
         try:
-            if (draws is not None or keeper.notes) and (
-                notes := [*keeper.notes, *(draws.notes(task) if draws else ())]
-            ):
-                keeper.notes.clear()
-                return (
-                    ended,
-                    0,
-                    payloads.dumps(Call(deliver, value, notices, notes), self._settings, HomewardPickler),
-                    False,
-                )
-            if payloads.is_plain(value) or payloads.has_plain_members(value):
-                return ended, 0, pickle.dumps(value, PROTOCOL), False
-            payload = payloads.dumps(value, self._settings, HomewardPickler)
+            payload: payloads.Payload
+            if (draws is not None or module_state.notes) and (notes := self._take_notes(start, draws)):
+                # The warnings travel inside the value's pickle, and are given as the application loads it.
+                noted = Call(deliver, value, notices, notes)
+                payload = payloads.dumps(noted, self._settings, HomewardPickler)
+            elif payloads.is_plain(value) or payloads.has_plain_members(value):
+                payload = pickle.dumps(value, PROTOCOL)
+            else:
+                payload = payloads.dumps(value, self._settings, HomewardPickler)
         except BaseException as error:
             return self._cannot_travel(
                 f"Its result, of type {type(value).__name__}, could not be pickled", error
             )
-        return ended, 0, payload, False
+        return make(Outcome, (ended, 0, payload, False))
+
+    def _take_notes(self, start: StartRank, draws: Draws | None) -> list[Any]:
+        """Return what the application should be warned of, since a plain call would have differed."""
+        module_state = self._script_setup.state
+        notes = [*module_state.notes, *(draws.notes(start.task_id) if draws else ())]
+        module_state.notes.clear()
+        return notes
 
     def _load_function(self, payload: payloads.Payload) -> Any:
         """Use the last copy again only if no task can have changed it."""
         if not isinstance(payload, bytes):
             return payloads.loads(payload)
-        if (kept := self._functions.get(payload)) and kept[1].holds():
-            return kept[0]
+        if kept := self._functions.get(payload):
+            fn, kept_guard = kept
+            if kept_guard.holds():
+                return fn
         fn = pickle.loads(payload)
         is_alone = not (arrivals.shared or arrivals.generators)
         if (
@@ -187,14 +215,18 @@ class FunctionRunner:
         classes.filled.intersection_update(brought)
 
     def _take_arrivals(self) -> Draws | None:
-        keeper = self._script_setup.state
+        module_state = self._script_setup.state
         if arrivals.shared:
-            keeper.share(arrivals.shared)
-        watched = [*arrivals.generators, *self._initializer.generators, *keeper.generators()]
+            module_state.share(arrivals.shared)
+        watched = [*arrivals.generators, *self._initializer.generators, *module_state.generators()]
         arrivals.shared.clear()
         arrivals.generators.clear()
         # One generator may be known by several names.
-        return Draws(list({id(each[2]): each for each in reversed(watched)}.values())) if watched else None
+        unique = {}
+        for each in reversed(watched):
+            *_, generator = each
+            unique[id(generator)] = each
+        return Draws(list(unique.values())) if unique else None
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], library: str) -> Any:
         """Run a coroutine under the library that its code names, or else the application's."""
@@ -207,11 +239,11 @@ class FunctionRunner:
             except BaseException as error:
                 return None, error
 
-        self._witness.coroutine = coroutine
+        self._probe.coroutine = coroutine
         try:
             value, error = runner.run(main if runner.__name__ == "trio" else main())
         finally:
-            self._witness.coroutine = None
+            self._probe.coroutine = None
         if error is not None:
             raise error
         return value
@@ -243,6 +275,6 @@ def _packed(error: BaseException) -> PackedError:
 
 def _exit_code(error: BaseException) -> int:
     """Return the status that the exception would have given a script."""
-    return (
-        error.code if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 0 else 1
-    )
+    if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 0:
+        return error.code
+    return 1

@@ -1,8 +1,13 @@
-"""Where a worker keeps what it has not sent yet, so that its agent can read it after a crash or a silence.
+"""The journal: where a worker keeps the news that it has not sent yet, so that a crash cannot lose it.
 
-A system call for each result would cost more than a brief task does. So a worker with more work queued
-only notes each result here, in shared memory, and sends them together. Messages are numbered, since the
-agent may get one by both ways.
+Waking the agent for each result would cost more than a brief task does, so a worker with more ranks queued
+sends many results together. But the next task may crash the worker, or never end. The results before it
+must survive that, and the agent must know which task to blame.
+
+So before each such task the worker writes a `Report` here, in memory that the agent shares, which takes no
+system call. The agent reads the journal when the worker dies or falls silent, and before it acts on a rank.
+There is no lock, since a worker may die holding it. Each entry has a checksum instead, and the agent stops
+at one that is half written.
 """
 
 import mmap
@@ -15,10 +20,14 @@ from zlib import crc32
 
 from callsheet._pickling.picklers import PROTOCOL
 from callsheet.backends.system import linux
+from callsheet.backends.wire.messages import Report
 from callsheet.backends.wire.payloads import NeedsDescriptor
+from callsheet.backends.wire.rows import report_of, report_row
 
-_SIZE = 32 * 1024
-_HEAD = struct.Struct("<II")
+# Room for a few hundred small results. A worker whose journal is full simply sends them.
+_JOURNAL_BYTES = 32 * 1024
+_LENGTH_AND_CHECKSUM = struct.Struct("<II")
+_HEAD_BYTES = _LENGTH_AND_CHECKSUM.size
 
 
 def create_journal() -> int:
@@ -26,34 +35,38 @@ def create_journal() -> int:
 
 
 class Journal:
+    """The worker's side."""
+
     def __init__(self, fd: int) -> None:
-        self._size = min(_SIZE, linux.largest_file())
+        self._size = min(_JOURNAL_BYTES, linux.largest_file())
         os.ftruncate(fd, self._size)
         self._memory = mmap.mmap(fd, self._size) if self._size else bytearray()
         self.end = 0
-        """Set this to 0 when all that was noted has been sent."""
+        """Where the next entry goes. Set this to 0 when all that was noted has been sent."""
 
-    def note(self, first: int, messages: list[Any]) -> bool:
-        """Add messages, numbered from `first`, and return whether they fitted."""
+    def note(self, first: int, messages: list[Any], phase: int) -> bool:
+        """Add a `Report`, and return whether it fitted."""
         try:
-            body = pickle.dumps((first, messages), PROTOCOL)
+            body = pickle.dumps(report_row(first, messages, phase), PROTOCOL)
         except NeedsDescriptor:
-            return False
+            return False  # a large value, which only the socket can carry
         start = self.end
-        if (end := start + _HEAD.size + len(body)) > self._size:
+        end = start + _HEAD_BYTES + len(body)
+        if end > self._size:
             return False
-        self._memory[start:end] = _HEAD.pack(len(body), crc32(body)) + body
+        self._memory[start:end] = _LENGTH_AND_CHECKSUM.pack(len(body), crc32(body)) + body
         self.end = end
         return True
 
 
-def read_journal(fd: int) -> Iterator[tuple[int, list[Any]]]:
-    """Yield the entries that are whole. Those at the end may be left from before the last sending."""
-    data, start = os.pread(fd, _SIZE, 0), _HEAD.size
+def read_journal(fd: int) -> Iterator[Report]:
+    """Yield the entries that are whole. Some may be left from before the last sending, and so be no news."""
+    data = os.pread(fd, _JOURNAL_BYTES, 0)
+    start = _HEAD_BYTES
     while start < len(data):
-        length, checksum = _HEAD.unpack_from(data, start - _HEAD.size)
+        length, checksum = _LENGTH_AND_CHECKSUM.unpack_from(data, start - _HEAD_BYTES)
         body = data[start : start + length]
         if not length or crc32(body) != checksum:
             return
-        yield pickle.loads(body)
-        start += length + _HEAD.size
+        yield report_of(pickle.loads(body))
+        start += length + _HEAD_BYTES

@@ -1,4 +1,9 @@
-"""Calling one function without an agent. The call and its outcome are files in a folder."""
+"""Calling one function without an agent, for backends that can only start a program.
+
+Such a backend has no channel to the process, so the call and its outcome are files in a folder. `Invocation`
+writes the first and reads the rest. The function runs in a child of the process that the backend started,
+which stays to kill what the function leaves, as an agent would.
+"""
 
 import atexit
 import os
@@ -11,13 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from callsheet.backends.node.worker.descriptors import WorkerEnds
+from callsheet.backends.node.worker.descriptors import WorkerDescriptors
 from callsheet.backends.node.worker.functions import FunctionRunner
-from callsheet.backends.node.worker.setup import profile_reader
+from callsheet.backends.node.worker.setup import resolve
 from callsheet.backends.system import linux, processes
 from callsheet.backends.wire.payloads import Blob
 
 CALL, OUTCOME, STATUS, DUMP = "call", "outcome", "status", "dump"
+"""The files: what to call, its `Outcome`, the exit code of its process, and a crash's stacks."""
 
 
 class _Saver(pickle.Pickler):
@@ -37,7 +43,8 @@ class _Saver(pickle.Pickler):
 
 class _Loader(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> Blob:
-        return Blob(os.open(saved[0], os.O_RDONLY), *saved[1:])
+        path, size, spans = saved
+        return Blob(os.open(path, os.O_RDONLY), size, spans)
 
 
 def save(path: Path, value: object) -> None:
@@ -64,24 +71,26 @@ def main(folder: str) -> NoReturn:
             os._exit(1)
     # Only now, since a signal held back before the fork would never reach the function.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    _, status = os.waitpid(worker, 0)
+    code = os.waitstatus_to_exitcode(status)
     processes.kill_descendants()
     save(Path(folder, STATUS), code)
-    os._exit(code if code >= 0 else 128 - code)
+    os._exit(code if code >= 0 else processes.SHELL_SIGNAL_BASE - code)
 
 
 def _call(folder: Path) -> NoReturn:
     linux.signal_at_parent_death(signal.SIGKILL)
     sys.argv[1:] = []
-    run, setup, settings, texts = load(folder / CALL)
+    start, setup, settings, texts = load(folder / CALL)
     # The backend may have added to the environment, or chosen another directory.
-    profile = profile_reader(None)(pickle.dumps(setup))._replace(env=dict(os.environ), cwd=os.getcwd())
-    nobody, dump = os.open(os.devnull, os.O_RDWR), os.open(folder / DUMP, os.O_WRONLY | os.O_CREAT, 0o600)
-    ends = WorkerEnds(*[nobody] * len(WorkerEnds._fields))._replace(faults=dump)
-    runner = FunctionRunner(ends, profile, settings, lambda phase: None)
+    resolved = resolve(setup, None)._replace(env=dict(os.environ), cwd=os.getcwd())
+    nobody = os.open(os.devnull, os.O_RDWR)
+    dump = os.open(folder / DUMP, os.O_WRONLY | os.O_CREAT, 0o600)
+    descriptors = WorkerDescriptors(*[nobody] * len(WorkerDescriptors._fields))._replace(faults=dump)
+    runner = FunctionRunner(descriptors, resolved, settings, lambda phase: None)
     runner.add_texts(texts)
-    outcome = runner.run(run, profile)
-    os.umask(0o077)
+    outcome = runner.run(start, resolved)
+    os.umask(0o077)  # the task may have changed it
     save(folder / OUTCOME, outcome)
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):

@@ -1,7 +1,7 @@
-"""How a run ended, in its worker's words."""
+"""How a rank ended, as the runners of functions and of programs both say it."""
 
 import time
-from typing import TypeAlias
+from typing import NamedTuple
 
 from callsheet._model.facts import Problem
 from callsheet._model.failures import FailureKind
@@ -10,8 +10,14 @@ from callsheet._model.settings import Settings
 from callsheet._pickling.picklers import HomewardPickler
 from callsheet.backends.wire import payloads
 
-Outcome: TypeAlias = tuple[float, int | None, payloads.Payload | None, bool]
-"""When it ended, its exit code, its payload, and whether that is a `Problem`."""
+
+class Outcome(NamedTuple):
+    ended: float
+    """By `time.monotonic`, taken before any pickling, since blame goes by which rank failed first."""
+    exit_code: int | None
+    payload: payloads.Payload | None
+    failed: bool
+    """Whether the payload is a `Problem`."""
 
 
 def failed(
@@ -19,19 +25,18 @@ def failed(
     kind: FailureKind,
     message: str,
     error: PackedError | None = None,
-    code: int | None = None,
+    exit_code: int | None = None,
 ) -> Outcome:
     ended = time.monotonic()
     try:
         payload = payloads.dumps(Problem(kind, message, error), settings, HomewardPickler)
     except (ValueError, OSError, MemoryError):  # too large to send whole, so its text must do
         assert error is not None
-        most = settings.line_bytes
-        brief = PackedError.of_text(
-            error.links[0].type_name, error.links[0].message[:most], error.text[:most]
-        )
+        raised, most = error.links[0], settings.line_bytes
+        brief = PackedError.of_text(raised.type_name, raised.message[:most], error.text[:most])
+        # The default settings, since the user's limit on values may be too low even for this.
         payload = payloads.dumps(Problem(kind, message, brief), Settings(), HomewardPickler)
-    return ended, code, payload, True
+    return Outcome(ended, exit_code, payload, failed=True)
 
 
 def cannot_enter(directory: str, error: OSError) -> str:

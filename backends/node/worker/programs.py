@@ -1,4 +1,8 @@
-"""Running a command below a worker, which adopts its orphans and waits for it."""
+"""Running a command below a worker, which adopts its orphans and waits for it.
+
+The agent does not start commands itself, because then the orphans of all of them would pass to it, and
+nobody could tell whose they are. Below a worker there is one task at a time.
+"""
 
 import json
 import os
@@ -15,83 +19,93 @@ from callsheet._model.requests import Program
 from callsheet._model.settings import Settings
 from callsheet.backends.node import probe
 from callsheet.backends.node.worker import context
-from callsheet.backends.node.worker.descriptors import WorkerEnds
+from callsheet.backends.node.worker.descriptors import WorkerDescriptors
 from callsheet.backends.node.worker.outcome import Outcome, cannot_enter, failed
-from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.system import linux, processes
-from callsheet.backends.wire.messages import CLAIMED, STARTED, Run
+from callsheet.backends.wire.messages import CLAIMED, STARTED, StartRank
 
 _PROBE_FOLDER = os.path.dirname(os.path.abspath(probe.__file__))
+# A program would inherit that, and then not end when the reader of its output does.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class _CannotStart(Exception):
-    pass
+    """Its text tells the user why."""
 
 
 class ProgramRunner:
     def __init__(
-        self, ends: WorkerEnds, profile: Profile, settings: Settings, say: Callable[[int], None]
+        self,
+        descriptors: WorkerDescriptors,
+        resolved: ResolvedSetup,
+        settings: Settings,
+        enter_phase: Callable[[int], None],
     ) -> None:
         self._settings = settings
-        self._say = say
-        self._contact = f"{os.getpid()},{ends.ask},{ends.answers},{ends.faults}"
-        self._profile: Profile | None = None
+        self._enter_phase = enter_phase
+        self._contact = f"{os.getpid()},{descriptors.questions},{descriptors.answers},{descriptors.faults}"
+        self._resolved: ResolvedSetup | None = None
         self._env: dict[bytes, bytes] = {}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def add_texts(self, texts: object) -> None:
         """A command imports nothing here."""
 
-    def suits(self, run: Run) -> bool:
+    def suits(self, start: StartRank) -> bool:
+        return True
+
+    def is_small(self, start: StartRank) -> bool:
         return True
 
     def restore(self) -> bool:
-        """Return whether the worker is fit for another run."""
-        return not processes.reap()[1]
+        """Return whether the worker is fit for another rank."""
+        return not processes.reap().others_live
 
     def restore_thoroughly(self) -> bool:
         return True  # a command changes only its own state
 
-    def run(self, run: Run, profile: Profile) -> Outcome:
-        self._say(CLAIMED)
+    def run(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
+        self._enter_phase(CLAIMED)
         for fd in (1, 2):
             os.set_blocking(fd, True)  # the mode is shared with the last command, which may have changed it
-        if profile is not self._profile:
-            self._profile, self._env = profile, self._environment(profile.env)
-        self._env[context.VARIABLE.encode()] = json.dumps(context.describe(profile.setup, *run[6:])).encode()
+        if resolved is not self._resolved:
+            self._resolved, self._env = resolved, self._environment(resolved.env)
+        described = context.describe(resolved.setup, start.task_id, start.number)
+        self._env[context.VARIABLE.encode()] = json.dumps(described).encode()
         try:
-            pid = self._start(run[3], profile)
+            pid = self._start(start.work, resolved)
         except _CannotStart as error:
             return failed(self._settings, FailureKind.LAUNCH, str(error))
-        self._say(STARTED)
-        while (ended := os.wait())[0] != pid:
-            pass  # an orphan
-        return time.monotonic(), os.waitstatus_to_exitcode(ended[1]), None, False
+        self._enter_phase(STARTED)
+        while True:
+            reaped, status = os.wait()
+            if reaped == pid:  # else it was an orphan
+                return Outcome(time.monotonic(), os.waitstatus_to_exitcode(status), None, failed=False)
 
     def _environment(self, env: dict[str, str]) -> dict[bytes, bytes]:
+        """Add what starts the probe in a Python program, and what makes its output come as it is written."""
         path = os.pathsep.join([_PROBE_FOLDER, *([env["PYTHONPATH"]] if "PYTHONPATH" in env else [])])
         full = {"PYTHONUNBUFFERED": "1", **env, "PYTHONPATH": path, "CALLSHEET_WITNESS": self._contact}
         return {os.fsencode(name): os.fsencode(value) for name, value in full.items()}
 
-    def _start(self, program: Program, profile: Profile) -> int:
+    def _start(self, program: Program, resolved: ResolvedSetup) -> int:
         if program.stdin_path is not None and _is_named_pipe(program.stdin_path):
             # Opening a named pipe waits for a writer. A shell does that, so the wait can be timed out.
             program = Program(("/bin/sh", "-c", 'exec "$@" <"$0"', program.stdin_path, *program.argv))
         name = program.argv[0]
         with ExitStack() as stack:
-            actions = (
-                [(os.POSIX_SPAWN_DUP2, fd, 0)] if (fd := _open_stdin(program, stack)) is not None else []
-            )
+            stdin = _open_stdin(program, stack)
+            actions = [] if stdin is None else [(os.POSIX_SPAWN_DUP2, stdin, 0)]
             try:
-                os.chdir(profile.cwd)
+                os.chdir(resolved.cwd)
             except OSError as error:
-                raise _CannotStart(cannot_enter(profile.cwd, error)) from error
-            search = profile.env.get("PATH", os.defpath)
+                raise _CannotStart(cannot_enter(resolved.cwd, error)) from error
+            search = resolved.env.get("PATH", os.defpath)
             path = name if os.sep in name else shutil.which(name, path=search)
             if path is None:
                 raise _CannotStart(
-                    f"No such file or directory: {name!r} is not on PATH. {_cure(name, search)}"
+                    f"No such file or directory: {name!r} is not on PATH. {_advice(name, search)}"
                 )
             try:
                 return os.posix_spawn(
@@ -103,7 +117,7 @@ class ProgramRunner:
                     setsigdef=_IGNORED_BY_PYTHON,
                 )
             except OSError as error:
-                raise _CannotStart(_explain(path, profile.cwd, error)) from error
+                raise _CannotStart(_explain(path, resolved.cwd, error)) from error
 
 
 def _is_named_pipe(path: str) -> bool:
@@ -139,7 +153,7 @@ def _pipe_of(data: bytes, stack: ExitStack) -> int:
     return reading
 
 
-def _cure(name: str, search: str) -> str:
+def _advice(name: str, search: str) -> str:
     if os.path.isfile(name):
         return f"To run the one in the working directory, write ./{name}."
     if " " in name:

@@ -1,4 +1,8 @@
-"""A run's setup as this host sees it."""
+"""A rank's `Setup`, worked out for this host: its variables, directory and import path.
+
+The application cannot do that itself, since some variables are each host's own. The agent needs the
+result to choose a worker and the worker to run the rank, so each works it out from the same bytes.
+"""
 
 import os
 import pickle
@@ -9,30 +13,38 @@ from typing import NamedTuple
 from callsheet._model.environment import rank_directory, rank_environment
 from callsheet.backends.wire.messages import Setup
 
+_SETUPS_KEPT = 256  # about one for each core of a large host; more are only worked out again
 
-class Profile(NamedTuple):
+
+class ResolvedSetup(NamedTuple):
     setup: Setup
     env: dict[str, str]
     cwd: str
     path: list[str]
-    kind: Hashable
-    """Runs of one kind can share a worker. Modules read variables when imported, so all of them count."""
+    worker_kind: Hashable
+    """Ranks of one kind can share a worker."""
 
 
-def profile_reader(host_env: Mapping[str, str] | None) -> Callable[[bytes], Profile]:
-    @lru_cache(maxsize=256)
-    def read(data: bytes) -> Profile:
-        setup: Setup = pickle.loads(data)
-        surroundings, slot = setup.surroundings, setup.slot
-        env = rank_environment(surroundings, slot, setup.size, host_env)
-        own = {**surroundings.overlay, **(slot.env or {})}
-        env |= {name: value for name, value in setup.rendezvous if name not in own}
-        cwd = rank_directory(surroundings, slot)
-        added = [
-            os.path.join(cwd, entry) for entry in (own.get("PYTHONPATH") or "").split(os.pathsep) if entry
-        ]
-        path = [*added, *surroundings.path]
-        kind = slot.cpus if setup.is_program else repr((slot.cpus, sorted(env.items()), path, setup.edition))
-        return Profile(setup, env, cwd, path, kind)
+def resolve(setup: Setup, host_env: Mapping[str, str] | None) -> ResolvedSetup:
+    surroundings, slot = setup.surroundings, setup.slot
+    env = rank_environment(surroundings, slot, setup.size, host_env)
+    tasks_own = {**surroundings.overlay, **(slot.env or {})}
+    env |= {name: value for name, value in setup.rendezvous if name not in tasks_own}
+    cwd = rank_directory(surroundings, slot)
+    added = (tasks_own.get("PYTHONPATH") or "").split(os.pathsep)
+    path = [*(os.path.join(cwd, entry) for entry in added if entry), *surroundings.path]
+    if setup.is_program:  # a program inherits nothing from its worker but the CPUs
+        return ResolvedSetup(setup, env, cwd, path, slot.cpus)
+    # Modules read variables as they are imported, so every variable counts.
+    worker_kind = repr((slot.cpus, sorted(env.items()), path, setup.edition))
+    return ResolvedSetup(setup, env, cwd, path, worker_kind)
 
-    return read
+
+def setup_resolver(host_env: Mapping[str, str] | None) -> Callable[[bytes], ResolvedSetup]:
+    """Return a function that resolves `StartRank.setup`, and remembers its answers."""
+
+    @lru_cache(maxsize=_SETUPS_KEPT)
+    def resolve_pickled(pickled: bytes) -> ResolvedSetup:
+        return resolve(pickle.loads(pickled), host_env)
+
+    return resolve_pickled

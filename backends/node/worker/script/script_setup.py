@@ -13,7 +13,7 @@ from callsheet.backends.node.worker.script.imports import Imports
 from callsheet.backends.node.worker.script.modes import ModeKeeper
 from callsheet.backends.node.worker.script.module_state import StateKeeper
 from callsheet.backends.node.worker.script.randomness import GlobalGenerators
-from callsheet.backends.node.worker.setup import Profile
+from callsheet.backends.node.worker.setup import ResolvedSetup as Profile
 
 
 class ScriptSetup:

@@ -1,0 +1,109 @@
+"""Turning the runtime's requests about a launch into messages about its ranks, each for its own host.
+
+What many tasks have in common is pickled or sent once: their `Setup`, and the text of the user's modules.
+"""
+
+import pickle
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from callsheet._model.requests import Launch, PackedFunction, make
+from callsheet._model.resources import Slot
+from callsheet._model.settings import Settings
+from callsheet.backends.agents.connection import AgentConnection
+from callsheet.backends.wire.messages import InspectRank, ModuleTexts, Setup, SignalRank, StartRank
+
+_SETUPS_KEPT = 4096  # there is one for each slot and set of options; more are only pickled again
+
+
+class RankSender:
+    def __init__(self, settings: Settings, connections: Mapping[str, AgentConnection]) -> None:
+        self._settings = settings
+        self._connections = connections
+        self._pickled_setups: dict[Setup, bytes] = {}
+        # Tasks come in long streams with one plan and slot, which need not even build a `Setup`.
+        self._last_plan: object = None
+        self._last_slot: object = None
+        self._last_setup = b""
+        self._texts_sent: dict[str, dict[int, int]] = {}
+        """How many modules each host's agent has, by edition."""
+
+    def start(self, launch: Launch, slot: Slot, rendezvous: Mapping[str, str] | None = None) -> None:
+        """`rendezvous` has the variables that introduce this rank to the others."""
+        job = launch.job
+        plan = job.plan
+        if plan is self._last_plan and slot is self._last_slot and rendezvous is None:
+            setup = self._last_setup
+        else:
+            setup = self._prepare(launch, slot, rendezvous)
+        function: Any = plan.function
+        if function is not None:
+            work, size = function.pieces, function.size
+        else:
+            assert plan.program is not None
+            work, size = plan.program, len(plan.program.stdin or b"")
+        core_queue = launch.core_queue or _core_queue(launch, slot)
+        arguments, inputs = job.arguments, job.inputs
+        start = make(
+            StartRank, (launch.attempt, core_queue, setup, work, arguments, inputs, job.id, job.attempt)
+        )
+        self._connections[slot.host].send(start, size + len(arguments) + len(inputs))
+
+    def signal(self, launch: Launch, number: int, stopping: bool = True) -> None:
+        for slot in launch.slots:
+            request = SignalRank(launch.attempt, _core_queue(launch, slot), number, stopping)
+            self._connections[slot.host].send(request, 0)
+
+    def inspect(self, launch: Launch) -> None:
+        for slot in launch.slots:
+            request = InspectRank(launch.attempt, _core_queue(launch, slot), slot.rank)
+            self._connections[slot.host].send(request, 0)
+
+    def forget(self, host: str) -> None:
+        """The host's next agent has none of the modules."""
+        self._texts_sent.pop(host, None)
+        self._last_plan = None
+
+    def _prepare(self, launch: Launch, slot: Slot, rendezvous: Mapping[str, str] | None) -> bytes:
+        """Send the modules that the rank's host lacks, and return its pickled `Setup`."""
+        plan = launch.job.plan
+        function, options = plan.function, plan.options
+        if isinstance(function, PackedFunction):
+            self._send_texts(slot.host, function)
+        setup = Setup(
+            plan.surroundings,
+            slot,
+            launch.size,
+            is_program=function is None,
+            # Libraries such as torch and MPI can join only one world in the life of a process.
+            fresh=function is not None and (options.fresh or rendezvous is not None),
+            mpi=options.mpi,
+            measure=plan.measure,
+            stall_timeout=options.stall_timeout,
+            rendezvous=tuple((rendezvous or {}).items()),
+            edition=function.edition if isinstance(function, PackedFunction) else 0,
+        )
+        if rendezvous is not None:
+            return pickle.dumps(setup)  # it will not come again
+        pickled = self._pickled_setups.get(setup)
+        if pickled is None:
+            if len(self._pickled_setups) >= _SETUPS_KEPT:
+                self._pickled_setups.clear()
+            pickled = self._pickled_setups[setup] = pickle.dumps(setup)
+        # Remembering a plan keeps it alive, so not one with a large function or a command's input.
+        if function is not None and len(function) <= self._settings.send_ahead_bytes:
+            self._last_plan, self._last_slot, self._last_setup = plan, slot, pickled
+        return pickled
+
+    def _send_texts(self, host: str, function: PackedFunction) -> None:
+        counts = self._texts_sent.setdefault(host, {})
+        sent = counts.get(function.edition, 0)
+        if texts := tuple(function.texts[sent:]):
+            counts[function.edition] = sent + len(texts)
+            size = sum(len(each.text or b"") + len(each.contents or b"") for each in texts)
+            self._connections[host].send(ModuleTexts(function.edition, texts), size)
+
+
+def _core_queue(launch: Launch, slot: Slot) -> Hashable:
+    """A rank that was not sent ahead gets a queue of its own."""
+    return launch.core_queue or (launch.attempt, slot.rank)

@@ -1,0 +1,73 @@
+"""When a worker sends its news to the agent, and when it only notes it in the journal.
+
+The rule is that all news is safe, in one place or the other, before any code of the next task runs. It is
+sent at once, unless the next task is likely to be brief. Then it gathers for `Settings.batch_seconds`.
+"""
+
+import socket
+import time
+from collections.abc import Sized
+from typing import Any
+
+from callsheet._model.requests import make
+from callsheet.backends.node.worker.journal import Journal
+from callsheet.backends.wire.frames import send_blocking
+from callsheet.backends.wire.messages import NOT_BEGUN, Finished, Report
+from callsheet.backends.wire.rows import to_rows
+
+# Sending fewer results than this ahead of time would cost more than the refill that it brings about.
+_LEAST_EARLY_BATCH = 128
+
+
+class Reporter:
+    def __init__(self, sock: socket.socket, journal: int, batch_seconds: float, queue: Sized) -> None:
+        """`queue` holds the ranks that wait in this worker."""
+        self._socket = sock
+        self._journal = Journal(journal)
+        self._batch_seconds = batch_seconds
+        self._queue = queue
+        self._unsent: list[Any] = []
+        self._sent = 0  # how many messages have been sent, and so the number of the first unsent one
+        self._noted = 0  # how many of the unsent ones are in the journal
+        self._send_by = 0.0
+        self.phase = NOT_BEGUN
+        """How far the current rank has come."""
+        self.expects_brief = False
+        """Whether the current rank is likely to end before its start would be worth sending."""
+
+    def enter(self, phase: int) -> None:
+        """Make the results so far and this phase safe, before the rank's code can crash or block."""
+        if not self.expects_brief:
+            self.phase = phase
+            self.send()
+            return
+        # Results are sent early when a good part of the queue is done, so that the application refills it
+        # in time. The new phase stays behind: the rank's end will probably make it needless to send.
+        noted = self._noted
+        refill_due = noted > _LEAST_EARLY_BATCH and 2 * noted > len(self._queue)
+        if refill_due or time.monotonic() >= self._send_by:
+            self.send()
+            noted = 0
+        self.phase = phase
+        unsent = self._unsent
+        # The agent looks in the journal once, soon after `_send_by`, so the time is checked after writing.
+        if self._journal.note(self._sent + noted, unsent[noted:], phase) and time.monotonic() < self._send_by:
+            self._noted = len(unsent)
+        else:
+            self.send()
+
+    def finish(self, finished: Finished) -> None:
+        """Take the current rank's end. The next `enter` or `send` makes it safe."""
+        self._unsent.append(finished)
+        self.phase = NOT_BEGUN
+
+    def send(self, *requests: object) -> None:
+        """Send the news, if there is any. `requests` follow it, and need a rank to be under way."""
+        if not self._unsent and self.phase == NOT_BEGUN:
+            return
+        self._send_by = time.monotonic() + self._batch_seconds
+        report = make(Report, (self._sent, to_rows(self._unsent), self.phase))
+        send_blocking(self._socket, [report, *requests])
+        self._sent += len(self._unsent)
+        self._unsent = []
+        self._noted = self._journal.end = 0
