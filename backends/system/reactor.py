@@ -60,12 +60,12 @@ class Reactor:
         self._alarm = math.inf  # when the kernel's timer is set for
         self._calls: deque[Callback] = deque()
         self._deferred: dict[Callback, None] = {}
-        self._lock = threading.RLock()  # so that no thread rings a bell that has been closed
+        self._lock = threading.RLock()  # so that no thread writes to `_wakeup` after it has been closed
         self._own: list[int] = []
         self._epoll = select.epoll()
         self.fd = self._epoll.fileno()
         try:
-            self._bell = self._keep(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), self._run_calls)
+            self._wakeup = self._keep(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), self._run_calls)
             self._clock = self._keep(linux.open_timer(), self._run_timers)
         except OSError:
             self.close()
@@ -111,7 +111,7 @@ class Reactor:
         with self._lock:
             if self._own:
                 self._calls.append(callback)
-                os.eventfd_write(self._bell, 1)
+                os.eventfd_write(self._wakeup, 1)
 
     @property
     def has_calls(self) -> bool:
@@ -119,7 +119,7 @@ class Reactor:
 
     def ring(self) -> None:
         """Make `fd` readable."""
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
     def defer(self, callback: Callback) -> None:
         """Have `run_deferred` run a callback, once however often it is asked for."""
@@ -153,7 +153,7 @@ class Reactor:
             table.clear()
 
     def _run_calls(self) -> None:
-        os.eventfd_read(self._bell)
+        os.eventfd_read(self._wakeup)
         for _ in range(len(self._calls)):  # those that are added meanwhile wait for the next turn
             self._calls.popleft()()
 

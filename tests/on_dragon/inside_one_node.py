@@ -43,7 +43,7 @@ async def rt():
 
 
 def family():
-    """Return a task that prints the ids of its worker, agent, keeper and relay, and of a runaway child."""
+    """Return a task that prints the ids of its worker, agent, watchdog and relay, and of a runaway child."""
 
     def linger():
         child = subprocess.Popen(["sleep", str(FOREVER)], start_new_session=True)
