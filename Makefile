@@ -25,6 +25,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 explore: $(VENV)/.has-testing bytecode
 	$(BIN)/python tests/testing/explore_long.py

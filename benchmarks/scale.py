@@ -71,8 +71,8 @@ async def cpu(rt):
         for number in range(count):
             await rt.spawn(Task(noop, (number,)))
 
-    (keeper,) = psutil.Process().children()
-    (agent,) = keeper.children()
+    (watchdog,) = psutil.Process().children()
+    (agent,) = watchdog.children()
     parties = [[psutil.Process()], [agent], agent.children()]
     print("| Tasks | Application | Agent | Worker |\n|---|---|---|---|")
     for name, run, count, own in [

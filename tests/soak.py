@@ -85,7 +85,7 @@ async def kill_at_random(draw, kills):
     while True:
         await asyncio.sleep(draw.expovariate(1 / SECONDS_BETWEEN_KILLS))
         try:
-            agents = [agent for keeper in psutil.Process().children() for agent in keeper.children()]
+            agents = [agent for watchdog in psutil.Process().children() for agent in watchdog.children()]
             workers = [worker for agent in agents for worker in agent.children()]
             role, victims = ("agents", agents) if sum(kills.values()) % 10 == 3 else ("workers", workers)
             if victims:

@@ -164,7 +164,7 @@ def test_killed_application_leaves_nothing(script, kill):
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("victim", ["agent", "keeper"])
+@pytest.mark.parametrize("victim", ["agent", "watchdog"])
 async def test_killed_agent_is_replaced_and_its_workers_do_not_survive(victim):
     async with Runtime("local", cores=1) as rt:
         agent = psutil.Process(await rt.spawn(Task(os.getppid)))

@@ -138,7 +138,7 @@ class Recorder(Actor):
         self.thread.start()
 
     def post(self, task: TaskDetails) -> None:
-        """From the loop: note a task as it is now, in place of whatever of this attempt is still unwritten."""
+        """From the loop: note a task as it is now, in place of what is still unwritten of this attempt."""
         job = task.job
         self._latest[job.id if job.attempt == 1 else (job.id, job.attempt)] = _snapshot(task)
         if self._asleep:

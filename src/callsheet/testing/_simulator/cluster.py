@@ -131,7 +131,7 @@ class Cluster(Actor):
 
     def on_signal(self, signal: Signal) -> None:
         if signal.attempt in self.blocked:
-            return  # the supervisor holds it until the launch has returned
+            return  # the backend guard holds it until the launch has returned
         if self._blocks(signal.launch) or not signal.stopping:
             return
         self.stopped.add(label(signal.launch))
