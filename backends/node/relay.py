@@ -44,9 +44,10 @@ class Relay:
         self._settings = settings
         self._socket = agent.socket
         self._receiver = Receiver(agent.socket, settings.frame_bytes)
-        self._to_agent: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
+        self._to_agent: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()  # None ends the writer
         self._link = Link(reactor, settings, post, on_sent=self._regulate)
         self._handlers: Mapping[type, Callable[[Any], None]] = {}
+        self._writing: Future[None] | None = None
         self._reading = False
         self._unsent_death: AgentDied | None = None
 
@@ -62,7 +63,7 @@ class Relay:
     def start(self, handlers: Mapping[type, Callable[[Any], None]]) -> None:
         """Begin to carry messages. Those of the kinds in `handlers` go there, and not to the agent."""
         self._handlers = handlers
-        self.run_thread(self._write_to_agent)
+        self._writing = self.run_thread(self._write_to_agent)
         self._regulate()
 
     def run_thread(self, work: Callable[[], None]) -> Future[None]:
@@ -97,15 +98,21 @@ class Relay:
         if self._agent is None:
             return ""
         agent, self._agent = self._agent, None
+        self._to_agent.put(None)
         if kill:
             agent.kill()
         self._socket.shutdown(socket.SHUT_RDWR)
-        return agent.wait(self._settings.close_timeout)
+        if self._writing is not None:  # it must be out of the socket before that is closed
+            self._writing.result(self._settings.close_timeout)
+        end = agent.wait(self._settings.close_timeout)
+        self._regulate()  # which stops watching the socket, now that there is no agent
+        self._socket.close()
+        return end
 
     def _write_to_agent(self) -> None:
         try:
-            while True:
-                send_blocking(self._socket, self._to_agent.get())
+            while (messages := self._to_agent.get()) is not None:
+                send_blocking(self._socket, messages)
         except ConnectionError:
             return  # reading finds the end, after whatever the agent last said
 
