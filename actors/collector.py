@@ -79,7 +79,7 @@ def _best_hints(output: _AttemptOutput) -> dict[int, Hint]:
         if hint is None:
             continue
         # Results often speak of errors and failures, so anything on stderr is likelier than such a line.
-        only_trouble_on_stdout = stream == "stdout" and hint.weight is Weight.TROUBLE
+        only_trouble_on_stdout = stream == "stdout" and hint.weight <= Weight.TROUBLE
         if only_trouble_on_stdout and output.transcript.last(rank, "stderr", 1):
             continue
         if rank not in best or hint.weight > best[rank].weight:

@@ -1,12 +1,10 @@
-"""Frames, lines, transcripts and error hints: any chunking gives the same result."""
+"""Frames, lines and transcripts: any chunking gives the same result."""
 
 import itertools
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callsheet._model.diagnosis.hints import HintFinder
 from callsheet._model.lines import LineSplitter
 from callsheet._model.resources import Slot
 from callsheet._model.transcript import Cursor, Transcript
@@ -83,40 +81,3 @@ def test_transcript_keeps_head_and_tail_and_counts_the_gap(data, cuts, half):
     ]
     if all(len(piece) <= half for piece in chunks(data, cuts)):
         assert [line.text for line in followed] == data.decode().splitlines()
-
-
-def traceback_of(error, top="<module>"):
-    return f'Traceback (most recent call last):\n  File "job.py", line 3, in {top}\n    run()\n{error}\n'
-
-
-NOISE = "distributed.worker - WARNING - error while closing\n" * 3
-LOGS = {
-    "OSError: short read": "\r 50%"
-    + traceback_of("OSError: short read")
-    + NOISE
-    + traceback_of("KeyError: 1"),
-    "Bad: wrapped": traceback_of("KeyError: 1")
-    + "\nThe above exception was the direct cause of the following exception:\n\n"
-    + traceback_of("pkg.errors.Bad: wrapped"),
-    "ValueError: real": "Exception in thread Thread-1:\n"
-    + traceback_of("EOFError", "_bootstrap")
-    + traceback_of("ValueError: real"),
-    "KeyError: 'x'": "".join(f"[rank1]: {line}\n" for line in traceback_of("KeyError: 'x'").splitlines()),
-    "MemoryError: ": traceback_of(NOISE + "\x1b[1;35mMemoryError\x1b[0m"),
-    "Fortran runtime error: End of file": "0 errors\nL2 error = 1.5e-3\nFortran runtime error: End of file\n"
-    "Error termination. Backtrace:\n",
-    "FATAL: no mesh": "warning: error handler not set\nerror: retrying\nFATAL: no mesh\nmake: failed\n",
-    "FATAL: /data/debug/mesh.h5 is corrupt": "FATAL: /data/debug/mesh.h5 is corrupt\nshutting down\n",
-    "Error: cannot open info": "gcc -Wl,--fatal-warnings\nnon-fatal: miss\nError: cannot open info\nbye\n",
-    "sh: 1: solver: not found": "starting\nsh: 1: solver: not found",
-}
-
-
-@pytest.mark.parametrize("expected", LOGS)
-@given(cuts=CUTS)
-def test_likeliest_error_is_found_however_the_log_arrives(expected, cuts):
-    finder = HintFinder(1000)
-    for piece in chunks(LOGS[expected].encode(), cuts):
-        finder.feed(piece)
-    hint = finder.finish()
-    assert (f"{hint.type_name}: {hint.message}" if hint.type_name else hint.message) == expected

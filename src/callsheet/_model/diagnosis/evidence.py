@@ -10,7 +10,8 @@ import signal
 from dataclasses import replace
 from typing import NamedTuple
 
-from callsheet._model.diagnosis.hints import Hint
+from callsheet._model.diagnosis.hints import Hint, Weight
+from callsheet._model.diagnosis.rules import MEASURED_ERROR
 from callsheet._model.facts import Exited, Inspected
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.packing import PackedError
@@ -18,6 +19,11 @@ from callsheet._model.packing import PackedError
 FRAME = re.compile(r'File ".*", line \d+')
 # The exit codes of a process that was ended from outside.
 _TERMINATED = (-signal.SIGTERM, -signal.SIGKILL)
+# A shell exits with 128 and the number of the signal that killed its last command.
+_SHELL_CODES = {
+    128 + each: each.name
+    for each in (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
+}
 
 
 class Evidence(NamedTuple):
@@ -144,13 +150,19 @@ def _death(evidence: Evidence) -> Failure:
     # backend has explained.
     if not evidence.is_program or code in _TERMINATED or explanation:
         return failure
-    if kind is FailureKind.CRASHED:
-        # The signal stays first, since what was printed before a crash need not be its cause.
-        return replace(failure, message=f"{status}, after: {_hint_text(hint)}") if hint else failure
+    if (hint is None or hint.weight <= Weight.TROUBLE) and (code < 0 or code in _SHELL_CODES):
+        # A signal says more than a line that only sounds like trouble.
+        meaning = f", which is how a shell reports {_SHELL_CODES[code]}" if code > 0 else ""
+        return replace(failure, message=status + meaning)
+    # What was printed before a crash need not be its cause, so the signal stays first. An abort is different:
+    # it is how a program ends itself after a fatal error.
+    if hint is not None and code < 0 and (code, hint.weight) != (-signal.SIGABRT, Weight.FATAL):
+        return replace(failure, message=f"{status}, after: {_hint_text(hint)}")
     if hint is not None:
         trace = hint.traceback or exited.stack
         return replace(failure, type_name=hint.type_name, message=hint.message, traceback=trace)
-    if last_lines := evidence.stderr_tail.strip().splitlines():
+    last_lines = evidence.stderr_tail.strip().splitlines()
+    if last_lines and not re.search(MEASURED_ERROR, last_lines[-1]):
         return replace(failure, message=last_lines[-1].strip())
     return failure
 
