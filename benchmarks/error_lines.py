@@ -22,7 +22,8 @@ LINES = [
     "gcc -O2 -Werror -c src/part{step}.c -o build/part{step}.o",
     "error: sample {step} is out of range",
     "WARNING: heartbeat {step} was late, after a connection error",
-    "WARNING: request {step} is sent again after error: timed out",
+    "12:00:01 pool - WARNING - request {step} is sent again after error: timed out",
+    "node 7 says (warning) that request {step} is sent again after error: timed out",
 ]
 # Runs of these have made regular expressions take quadratic time.
 FILLERS = [" ", "a", "1", "a.", "a  ", ": ", ": 1", "\t", "*** ", "\x1b[1", "[rank1"]

@@ -53,6 +53,7 @@ HARMLESS = [
     "a.c:3:9: warning: unused variable 'error'",
     "2026-01-01 12:00:00,123 WARNING retrying after error: timed out",
     "pool - INFO - error: none of the workers is idle",
+    "node 7 says (warning) that it goes on after error: timed out",
     "non-fatal: cache miss",
 ]
 ERRORS = [

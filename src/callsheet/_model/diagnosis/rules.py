@@ -161,7 +161,11 @@ RULES = (
 )
 # fmt: on
 
-CHATTER = r"[-\d :,./TZ\[\]]{0,40}(?:WARNING|WARN|INFO|DEBUG|Warning|warning)[]: ]"
+CHATTER = (
+    r"[-\d :,./TZ\[\]]{0,40}"  # a time
+    r"(?:[a-z_][\w./]{0,60}(?: - |:\d[\d:]{0,12} ))?"  # a logger, or a file and a line
+    r"(?:WARNING|WARN|INFO|DEBUG|Warning|warning)[]: ]"
+)
 """The commonest beginnings of harmless lines. A run of such lines is passed over in one step."""
 
 HARMLESS = "|".join(
