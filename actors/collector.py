@@ -6,7 +6,7 @@ complete, and observers have seen all of it, before the task is in a terminal st
 
 from typing import NamedTuple
 
-from callsheet._model.diagnosis.hints import Hint, HintFinder, Weight
+from callsheet._model.diagnosis.hints import Hint, HintFinder, likelier
 from callsheet._model.facts import StreamName
 from callsheet._model.requests import Job, Launch
 from callsheet._model.transcript import Transcript
@@ -73,15 +73,10 @@ class Collector(Actor):
 
 def _best_hints(output: _AttemptOutput) -> dict[int, Hint]:
     """Return each rank's likeliest error line, from either of its streams."""
+    found = {source: finder.finish() for source, finder in output.finders.items()}
     best: dict[int, Hint] = {}
-    for rank, stream in sorted(output.finders):  # "stderr" sorts first, and so wins a tie
-        hint = output.finders[rank, stream].finish()
-        if hint is None:
-            continue
-        # Results often speak of errors and failures, so anything on stderr is likelier than such a line.
-        only_trouble_on_stdout = stream == "stdout" and hint.weight <= Weight.TROUBLE
-        if only_trouble_on_stdout and output.transcript.last(rank, "stderr", 1):
-            continue
-        if rank not in best or hint.weight > best[rank].weight:
+    for rank in {rank for rank, _ in found}:
+        wrote_to_stderr = bool(output.transcript.last(rank, "stderr", 1))
+        if hint := likelier(found.get((rank, "stderr")), found.get((rank, "stdout")), wrote_to_stderr):
             best[rank] = hint
     return best

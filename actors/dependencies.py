@@ -28,6 +28,8 @@ class Dependencies:
     consult_cache: bool = False
     """Whether the result cache is still to be asked, once none is missing."""
     kept: tuple[KeptValue, ...] = ()
+    by_files: int = 0
+    """How many of `upstream`, from the last, are there only because they write its inputs."""
 
     @property
     def values(self) -> list[object]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.diagnosis.hints import Hint
 from callsheet._model.facts import StreamName, Usage
+from callsheet._model.files import After
 from callsheet._model.requests import Launch
 from callsheet._model.transcript import Transcript
 
@@ -85,6 +86,14 @@ class CacheAnswered(NamedTuple):
     """It comes with the answer, so that a task that is cancelled first is not recorded as reused."""
     found: bool
     value: object = None
+
+
+class FilesChecked(NamedTuple):
+    """The files of an attempt that ended well have been looked at, or `after` says why they could not be."""
+
+    task: int
+    value: object
+    after: After | str
 
 
 class DelayExpired(NamedTuple):

@@ -8,6 +8,7 @@ are known, it is asked whether it has the value.
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from callsheet._model.files import After
 from callsheet._model.options import Options
 from callsheet._model.reference import TaskReference
 from callsheet.actors.dependencies import Dependencies
@@ -25,6 +26,9 @@ class Call(NamedTuple):
 
 
 class ResultCache(Protocol):
+    folder: str
+    """Where hosts may keep the digests of files."""
+
     def describe(self, what: object, options: Options, keyed: bool) -> Any:
         """Describe a function or a `Command`, for any number of tasks. Called in the spawning thread."""
 
@@ -38,3 +42,6 @@ class ResultCache(Protocol):
 
     def consult(self, task: TaskDetails, dependencies: Dependencies) -> tuple[Any, bool]:
         """Return the entry of a task that could run now, and whether to wait for `CacheAnswered`."""
+
+    def with_files(self, task: TaskDetails, after: After | str) -> Any:
+        """Return the entry of a task that has run, given its files or why they could not be looked at."""

@@ -1,16 +1,17 @@
 """The table of unfinished tasks. All task actors share its mailbox, and it passes each one its messages.
 
 A task leaves the table as it ends. A message for a task that is not there is late, and is dropped, so no
-handler has to ask whether its task has already ended.
+handler has to ask whether its task has already ended. The ends of the runtime's own jobs arrive here too.
 """
 
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.files import After, WithFiles
 from callsheet._model.requests import Job
 from callsheet.actors.actor import Actor, Stage, handler_name
-from callsheet.actors.messages import Cancel
+from callsheet.actors.messages import Cancel, Dropped, Ended, FilesChecked
 from callsheet.actors.result_cache import ResultCache
 from callsheet.actors.task import TaskActor, Waiters
 from callsheet.actors.view import TaskDetails
@@ -37,8 +38,15 @@ class TaskTable(Actor):
         cache: ResultCache | None = None,
         add_inputs: Callable[[Job, list[object]], Job | Verdict] = lambda job, values: job,
         copy: Callable[[object], object] = lambda value: value,
+        check_files: Callable[[TaskDetails, WithFiles], None] | None = None,
     ) -> None:
-        """`add_inputs` pickles the values of its dependencies into a job, and `copy` keeps one until then."""
+        """`add_inputs` pickles the values of its dependencies into a job, and `copy` keeps one until then.
+
+        `check_files` has a task's files looked at, and tells it `FilesChecked`.
+        """
+        self.check_files = check_files or self._take_files_on_trust
+        self.own_jobs: dict[int, Callable[[Ended | Dropped], None]] = {}
+        """Who waits for each job of the runtime's own, by the job's id."""
         self.waiters = waiters or _NoWaiters()
         self.copy = copy
         self.live: dict[int, TaskActor] = {}
@@ -64,6 +72,8 @@ class TaskTable(Actor):
                 if kind not in handlers:
                     handlers[kind] = getattr(self.task_class, handler_name(kind))
                 handlers[kind](task, message)
+            elif message.task in self.own_jobs and isinstance(message, Ended | Dropped):
+                self.own_jobs.pop(message.task)(message)
 
     def admit(self, task: TaskActor) -> None:
         """Take in a new task. This is a call and not a message, because `spawn` is synchronous.
@@ -98,6 +108,14 @@ class TaskTable(Actor):
                 return
             task.job = completed
         self.stage.submitter.tell(task.job)
+
+    def note_files(self, task: TaskActor, after: After | str) -> Any:
+        """Return the task's cache entry, with what was seen of its files."""
+        return None if self._cache is None else self._cache.with_files(task, after)
+
+    def _take_files_on_trust(self, task: TaskDetails, ended: WithFiles) -> None:
+        """For a table without hosts, as in the simulator."""
+        self.stage.tasks.tell(FilesChecked(task.id, ended.value, After()))
 
     def cancel_all(self, grace: float | None = None, spared: Container[int] = ()) -> None:
         # Newest first, so that none moves up into a place that an older one has just left.

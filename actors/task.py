@@ -18,6 +18,7 @@ from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.diagnosis.wording import deserves_retry
 from callsheet._model.facts import Usage
 from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.files import After, WithFiles
 from callsheet._model.options import Options
 from callsheet._model.requests import Job, Launch
 from callsheet._model.resources import Slot
@@ -32,6 +33,7 @@ from callsheet.actors.messages import (
     DelayExpired,
     Dropped,
     Ended,
+    FilesChecked,
     OutputGrew,
     StacksArrived,
     Survey,
@@ -67,6 +69,10 @@ class Table(Protocol):
     def copy(self, value: object, /) -> object: ...
 
     def submit(self, task: TaskActor) -> None: ...
+
+    def check_files(self, task: TaskDetails, ended: WithFiles, /) -> None: ...
+
+    def note_files(self, task: TaskActor, after: After | str) -> Any: ...
 
 
 class TaskActor:
@@ -214,7 +220,7 @@ class TaskActor:
 
     def on_cancel(self, message: Cancel) -> None:
         self.cancel_requested = True
-        if self.dependencies is None and self._delay is None:
+        if self.dependencies is None and self.finished is None:
             # The task ends only when the submitter or the monitor says that nothing of it runs.
             self.table.stage.submitter.tell(message)
         else:
@@ -222,7 +228,7 @@ class TaskActor:
 
     def on_ask_stacks(self, message: AskStacks) -> None:
         stage = self.table.stage
-        if self.launch_id is None or self._delay is not None:  # no rank is running
+        if self.launch_id is None or self.finished is not None:  # no rank is running
             stage.tasks.tell(StacksArrived(self.job.id, {}))
         else:
             stage.monitor.tell(Survey(self.launch_id, self.job.id))
@@ -251,13 +257,31 @@ class TaskActor:
         if self.cancel_requested:
             # CANCELED promises that nothing of the task still runs.
             self.finish(Trigger.FAIL if _may_still_run(verdict) else Trigger.CANCEL)
-        elif verdict is None:
+        elif verdict is not None:
+            self._retry_or_fail(verdict)
+        elif type(value) is not WithFiles:
             self._set_value(value)
             self.finish(_SUCCEED, now)
-        elif self._may_retry(verdict):
-            self._plan_retry()
+        elif value.reports and isinstance(after := value.reports[0], After):
+            self.on_files_checked(FilesChecked(self.job.id, value.value, after))
+        else:  # the task stays RUNNING meanwhile, but its cores are free and its deadlines are over
+            self.table.check_files(self, value)
+
+    def on_files_checked(self, message: FilesChecked) -> None:
+        _, value, after = message
+        host = self.slots[0].host
+        if isinstance(after, str) and self.job.options.outputs:
+            problem = f"It ended well, but its outputs could not be checked. {after}"
+            self._retry_or_fail(Verdict.of(Failure(FailureKind.LOST, problem, 0, host)))
+        elif isinstance(after, After) and after.missing:
+            tail_bytes = self.table.stage.settings.stderr_tail_bytes
+            tail = self.transcript.last(0, "stderr", tail_bytes) if self.transcript else ""
+            failure = Failure(FailureKind.OUTPUT, after.missing, 0, host, stderr_tail=tail)
+            self._retry_or_fail(Verdict.of(failure))
         else:
-            self.finish(Trigger.FAIL)
+            self.cache_entry = self.table.note_files(self, after)
+            self._set_value(value)
+            self.finish(_SUCCEED)
 
     def on_delay_expired(self, message: DelayExpired) -> None:
         self.earlier += (self.current_attempt,)
@@ -296,7 +320,9 @@ class TaskActor:
         function = job.plan.function
         if function is None or len(function) + len(job.arguments) + len(job.inputs) > _KEPT_BYTES:
             plan = job.plan._replace(function=None, program=None)
-            self.job = job._replace(plan=plan, arguments=b"", inputs=b"")
+            self.job = job._replace(plan=plan, arguments=b"", inputs=b"", files=None)
+        elif job.files is not None:
+            self.job = job._replace(files=None)
 
     def _tell_at_end(self, message: UpstreamEnded, stage: Stage) -> None:
         """`stage` is the dependent's, since a task that has ended may be another runtime's."""
@@ -325,15 +351,14 @@ class TaskActor:
     def _is_current(self, launch: Launch) -> bool:
         return launch.job.attempt == self.job.attempt and self.finished is None
 
-    def _may_retry(self, verdict: Verdict) -> bool:
-        retry = self.job.options.retry
-        return retry is not None and self.job.attempt <= retry.times and deserves_retry(retry, verdict)
-
-    def _plan_retry(self) -> None:
+    def _retry_or_fail(self, verdict: Verdict) -> None:
+        self.verdict = verdict
         retry, stage = self.job.options.retry, self.table.stage
-        assert retry is not None
-        self._delay = stage.after(retry.delay, stage.tasks, DelayExpired(self.job.id))
-        self._note_attempt()
+        if retry is not None and self.job.attempt <= retry.times and deserves_retry(retry, verdict):
+            self._delay = stage.after(retry.delay, stage.tasks, DelayExpired(self.job.id))
+            self._note_attempt()
+        else:
+            self.finish(Trigger.FAIL)
 
     def _begin(self, launch: Launch, time: float) -> None:
         self.launch_id, self.slots, self.began = launch.attempt, launch.slots, time

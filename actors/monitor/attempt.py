@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from callsheet._model.diagnosis.blame import Deadline, Verdict, judge
 from callsheet._model.diagnosis.evidence import Evidence, succeeded
-from callsheet._model.diagnosis.hints import Hint
+from callsheet._model.diagnosis.hints import Hint, Redirected, likelier
 from callsheet._model.facts import Exited, Inspected, Usage
 from callsheet._model.failures import FailureKind
+from callsheet._model.files import WithFiles
 from callsheet._model.requests import Launch
 from callsheet._model.tasks import CommandResult
 from callsheet._model.transcript import Transcript
@@ -90,18 +91,28 @@ class AttemptState:
         deadline = self._deadline_met()
         if deadline is None and all(map(succeeded, self.exits.values())):
             return None
-        ranks = [
-            Evidence(
-                host=self.launch.slots[rank].host,
-                exited=exited,
-                inspected=self.inspected.get(rank),
-                hint=hints.get(rank),
-                stderr_tail=transcript.last(rank, "stderr", tail_bytes) if transcript else "",
-                is_program=self.launch.reports_by_output,
-            )
-            for rank, exited in self.exits.items()
-        ]
+        ranks = [self._evidence(rank, transcript, hints.get(rank), tail_bytes) for rank in self.exits]
         return judge(ranks, deadline)
+
+    def _evidence(self, rank: int, transcript: Transcript | None, hint: Hint | None, tail_bytes: int) -> Evidence:
+        launch, exited = self.launch, self.exits[rank]
+        stderr_tail = transcript.last(rank, "stderr", tail_bytes) if transcript else ""
+        if isinstance(found := exited.value, Redirected):
+            # `hint` is that of whichever stream was not redirected, if one was not.
+            if found.stderr_tail is None:
+                hint = likelier(hint, found.of_stdout, bool(stderr_tail))
+            else:
+                stderr_tail = found.stderr_tail
+                hint = likelier(found.of_stderr, found.of_stdout or hint, bool(stderr_tail))
+        return Evidence(
+            host=launch.slots[rank].host,
+            exited=exited,
+            inspected=self.inspected.get(rank),
+            hint=hint,
+            stderr_tail=stderr_tail,
+            is_program=launch.reports_by_output,
+            has_pipefail=launch.job.options.pipefail,
+        )
 
     def usage(self) -> Usage | None:
         known = [exited.usage for exited in self.exits.values() if exited.usage]
@@ -111,14 +122,16 @@ class AttemptState:
 
     def value(self, transcript: Transcript | None) -> object:
         ranks = range(len(self.launch.slots))
-        if self.launch.program is None:
-            values = [self.exits[rank].value for rank in ranks]
-        elif transcript is None:
-            values = [CommandResult(0, "", "") for _ in ranks]
-        else:
-            text = transcript.text
+        values = [self.exits[rank].value for rank in ranks]
+        reports = None
+        if self.launch.job.files is not None:
+            reports = tuple(each for value in values if type(value) is WithFiles for each in value.reports)
+            values = [value.value if type(value) is WithFiles else value for value in values]
+        if self.launch.program is not None:
+            text = transcript.text if transcript else lambda rank, stream: ""
             values = [CommandResult(0, text(rank, "stdout"), text(rank, "stderr")) for rank in ranks]
-        return values[0] if self.launch.size is None else values
+        value = values[0] if self.launch.size is None else values
+        return value if reports is None else WithFiles(value, reports)
 
     def _deadline_met(self) -> Deadline | None:
         """Return the deadline, unless the work really ended in time.

@@ -66,6 +66,9 @@ class Bookings:
         """Core queues that may have room. Each is under its host, and under None for unpinned tasks."""
         self._last_core_queue = 0
 
+    def is_up(self, name: str) -> bool:
+        return name in self._up
+
     def set_host_up(self, name: str, up: bool) -> None:
         if up:
             self._up[name] = self._hosts[name]

@@ -32,7 +32,7 @@ from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.options import NO_OPTIONS, Options
 from callsheet._model.packing import text_of
 from callsheet._model.requests import Job, Launch, Withdraw, make
-from callsheet._model.resources import Demand
+from callsheet._model.resources import Demand, Slot
 from callsheet.actors.actor import Actor, Stage
 from callsheet.actors.messages import Cancel, Dropped, Halt, Quarantined, Released, ReviewCoreQueues, Schedule
 from callsheet.actors.submitter.bookings import Bookings, CoreQueue
@@ -94,6 +94,9 @@ class Submitter(Actor):
         return [*self._waiting.queues, *self._waiting.parked, *self._where, *launch_ids, *core_queue_ids]
 
     def on_job(self, job: Job) -> None:
+        if job.id < 0:
+            self._start_own(job)
+            return
         try:
             order = -self.priority(job)
             if order and math.isnan(order):
@@ -303,6 +306,19 @@ class Submitter(Actor):
         self._where[task] = launch
         self._stage.monitor.tell(launch)
         return launch
+
+    def _start_own(self, job: Job) -> None:
+        """Launch a job of the runtime's own at once. It books no core, since tasks are waiting for it."""
+        (need,) = job.plan.demand
+        assert need.host is not None
+        if not self._bookings.is_up(need.host):
+            failure = Failure(FailureKind.LOST, f"Host {need.host} was lost", host=need.host)
+            self._stage.tasks.tell(Dropped(job.id, Verdict.of(failure)))
+            return
+        self._last_launch_id += 1
+        launch = Launch(self._last_launch_id, job, (Slot(0, need.host, cores=0),))
+        self._launches[launch.attempt] = launch
+        self._stage.monitor.tell(launch)
 
     def _follow_with_alike(self, first: Launch, order: float, queue: JobQueue, window: int) -> None:
         """After a job was sent ahead, give its core queue a share of those that differ only in arguments.

@@ -45,7 +45,7 @@ class RankSender:
         core_queue = launch.core_queue or _core_queue(launch, slot)
         arguments, inputs = job.arguments, job.inputs
         start = make(
-            StartRank, (launch.attempt, core_queue, setup, work, arguments, inputs, job.id, job.attempt)
+            StartRank, (launch.attempt, core_queue, setup, work, arguments, inputs, job.id, job.attempt, job.files)
         )
         self._connections[slot.host].send(start, size + len(arguments) + len(inputs))
 

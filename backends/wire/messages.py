@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from callsheet._model.environment import Surroundings
+from callsheet._model.files import Files
 from callsheet._model.requests import ModuleText
 from callsheet._model.resources import Slot
 from callsheet._model.settings import Settings
@@ -61,6 +62,7 @@ class StartRank(NamedTuple):
     task_id: int
     number: int
     """Which attempt at the task this is, from 1."""
+    files: Files | None = None
 
 
 class FunctionPieces(NamedTuple):
@@ -177,7 +179,7 @@ class Finished(NamedTuple):
     """When it ended, by `time.monotonic`."""
     exit_code: int | None
     payload: Any
-    """A function's pickled value, or a pickled `Problem`. A program that ran has none."""
+    """A function's pickled value, or a pickled `Problem`. A program has one only if it has files."""
     failed: bool
     """Whether the payload is a `Problem`."""
     started: bool

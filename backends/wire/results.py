@@ -43,7 +43,9 @@ def opened(exited: Exited) -> Exited:
         value = payloads.loads(exited.value)
     except BaseException as error:
         return _unloadable(exited, error)
-    return exited._replace(value=None, problem=value) if exited.problem else exited._replace(value=value)
+    if exited.problem == PROBLEM_IN_PAYLOAD:
+        return exited._replace(value=None, problem=value)
+    return exited._replace(value=value)
 
 
 def _unloadable(exited: Exited, error: BaseException) -> Exited:

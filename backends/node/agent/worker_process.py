@@ -354,7 +354,7 @@ class WorkerProcess:
         else:
             payload = finished.payload
             # A function with ranks has a fresh worker, which is no longer serving when it is reported.
-            if payload is not None and not finished.failed and self._life is _SERVING:
+            if payload is not None and finished.exit_code == 0 and self._life is _SERVING:
                 launch_id = self._ranks[0].launch_id
                 returned = (launch_id, finished.seconds, payload, finished.cpu_seconds, finished.peak_memory)
                 self._link.send(make(Returned, returned), len(payload))

@@ -42,7 +42,12 @@ def is_ours(filename: str) -> bool:
 
 def is_called_by_tasks(filename: str, function: str) -> bool:
     """Whether it is one of our frames that lie on top of the task's own, and not below them."""
-    return function in ("write", "beat", "heartbeat", "context", "describe") and is_ours(filename)
+    return function in ("write", "send_beat", "beat", "heartbeat", "context", "describe") and is_ours(filename)
+
+
+def send_beat(answers: int) -> None:
+    """One small write, which needs no lock, so forks of the rank may make it too."""
+    os.write(answers, b"\n" + marshal.dumps((BEAT,), _MARSHAL_VERSION).hex().encode() + b"\n")
 
 
 def complete_writes(stream: Any) -> None:
@@ -106,8 +111,7 @@ class Probe:
                 data = data[os.write(self._answers, data) :]
 
     def beat(self) -> None:
-        """One small write, which needs no lock, so forks of the rank may make it too."""
-        os.write(self._answers, b"\n" + marshal.dumps((BEAT,), _MARSHAL_VERSION).hex().encode() + b"\n")
+        send_beat(self._answers)
 
     def say_uncaught(self, unseen: bool) -> None:
         error = getattr(sys, "last_value", None)

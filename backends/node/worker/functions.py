@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from callsheet._model.failures import FailureKind
 from callsheet._model.packing import PackedError, pack, text_of
@@ -34,12 +34,15 @@ from callsheet.backends.node.worker.cleanup import Cleanup
 from callsheet.backends.node.worker.coroutines import library_for
 from callsheet.backends.node.worker.descriptors import WorkerDescriptors
 from callsheet.backends.node.worker.initializer import Initializer, InitializerFailed
-from callsheet.backends.node.worker.outcome import Outcome, cannot_enter, failed
+from callsheet.backends.node.worker.outcome import CannotStart, Outcome, cannot_enter, failed
 from callsheet.backends.node.worker.script.randomness import Draws
 from callsheet.backends.node.worker.script.script_setup import ScriptSetup
 from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.wire import payloads
 from callsheet.backends.wire.messages import CLAIMED, STARTED, FunctionPieces, StartRank
+
+if TYPE_CHECKING:
+    from callsheet.backends.node.worker.files.rank import RankFiles
 
 _FUNCTIONS_KEPT = 64  # more than a program uses by turns; a stream of closures must not pile up
 _NO_ARGUMENTS = ((), None)
@@ -92,6 +95,20 @@ class FunctionRunner:
         return self._cleanup.restore()
 
     def run(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
+        return self._run(start, resolved) if start.files is None else self._run_with_files(start, resolved)
+
+    def _run_with_files(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
+        from callsheet.backends.node.worker.files.rank import RankFiles  # most functions have none
+
+        assert start.files is not None
+        self._enter_phase(CLAIMED)
+        try:
+            with RankFiles(start.files, resolved.setup, self._settings, self._probe.beat) as files:
+                return self._run(start, resolved, files)
+        except CannotStart as error:
+            return failed(self._settings, error.kind, str(error))
+
+    def _run(self, start: StartRank, resolved: ResolvedSetup, files: "RankFiles | None" = None) -> Outcome:
         try:
             os.chdir(resolved.cwd)
         except OSError as error:
@@ -99,12 +116,12 @@ class FunctionRunner:
             return failed(self._settings, FailureKind.LAUNCH, cannot_enter(resolved.cwd, error))
         self._enter_phase(STARTED)
         context.running = (resolved.setup, start.task_id, start.number)
-        outcome = self._call(start, resolved)
+        outcome = self._call(start, resolved, files)
         if self._forked:
             os._exit(outcome.exit_code or 0)  # the task forked, and this is the child returning or exiting
         return outcome
 
-    def _call(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
+    def _call(self, start: StartRank, resolved: ResolvedSetup, files: "RankFiles | None") -> Outcome:
         function, state, initializer, notices = start.work  # the fields of `FunctionPieces`
         arguments, inputs = start.arguments, start.inputs
         script_setup = self._script_setup
@@ -120,6 +137,9 @@ class FunctionRunner:
             if initializer is not None:
                 self._initializer.prepare(*initializer)
                 classes.filled.clear()
+            if files is not None:  # only now, or the files would count as the initializer's, and stay
+                for number, fd in files.streams.items():
+                    os.dup2(fd, number)  # `Cleanup` puts the pipes back
             if module_state.has_work or state != module_state.pickled:
                 module_state.apply(state)
             fn = self._load_function(function) if function else None
@@ -165,6 +185,9 @@ class FunctionRunner:
         ended = time.monotonic()
         if self._mpi:
             _finalize_mpi()
+        kind = type(value)
+        if files is not None:
+            value = files.with_report(value)
         try:
             payload: payloads.Payload
             if (draws is not None or module_state.notes) and (notes := self._take_notes(start, draws)):
@@ -177,7 +200,7 @@ class FunctionRunner:
                 payload = payloads.dumps(value, self._settings, HomewardPickler)
         except BaseException as error:
             return self._cannot_travel(
-                f"Its result, of type {type(value).__name__}, could not be pickled", error
+                f"Its result, of type {kind.__name__}, could not be pickled", error
             )
         return make(Outcome, (ended, 0, payload, False))
 

@@ -83,7 +83,9 @@ def _call(folder: Path) -> NoReturn:
     sys.argv[1:] = []
     start, setup, settings, texts = load(folder / CALL)
     # The backend may have added to the environment, or chosen another directory.
-    resolved = resolve(setup, None)._replace(env=dict(os.environ), cwd=os.getcwd())
+    resolved = resolve(setup, None)._replace(env=dict(os.environ))
+    if start.files is None or not start.files.makes_directory:
+        resolved = resolved._replace(cwd=os.getcwd())
     nobody = os.open(os.devnull, os.O_RDWR)
     dump = os.open(folder / DUMP, os.O_WRONLY | os.O_CREAT, 0o600)
     descriptors = WorkerDescriptors(*[nobody] * len(WorkerDescriptors._fields))._replace(faults=dump)

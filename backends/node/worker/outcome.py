@@ -20,6 +20,14 @@ class Outcome(NamedTuple):
     """Whether the payload is a `Problem`."""
 
 
+class CannotStart(Exception):
+    """Its text tells the user why."""
+
+    def __init__(self, message: str, kind: FailureKind = FailureKind.LAUNCH) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 def failed(
     settings: Settings,
     kind: FailureKind,

@@ -12,15 +12,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from callsheet._model.failures import FailureKind
 from callsheet._model.requests import Program
 from callsheet._model.settings import Settings
 from callsheet.backends.node import probe
+from callsheet.backends.node.probe._callsheet_probe import send_beat
 from callsheet.backends.node.worker import context
 from callsheet.backends.node.worker.descriptors import WorkerDescriptors
-from callsheet.backends.node.worker.outcome import Outcome, cannot_enter, failed
+from callsheet.backends.node.worker.outcome import CannotStart, Outcome, cannot_enter, failed
 from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.system import linux, processes
 from callsheet.backends.wire.messages import CLAIMED, STARTED, StartRank
@@ -28,10 +30,6 @@ from callsheet.backends.wire.messages import CLAIMED, STARTED, StartRank
 _PROBE_FOLDER = os.path.dirname(os.path.abspath(probe.__file__))
 # A program would inherit that, and then not end when the reader of its output does.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
-
-
-class _CannotStart(Exception):
-    """Its text tells the user why."""
 
 
 class ProgramRunner:
@@ -45,6 +43,7 @@ class ProgramRunner:
         self._settings = settings
         self._enter_phase = enter_phase
         self._contact = f"{os.getpid()},{descriptors.questions},{descriptors.answers},{descriptors.faults}"
+        self._beat = partial(send_beat, descriptors.answers)
         self._resolved: ResolvedSetup | None = None
         self._env: dict[bytes, bytes] = {}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -74,9 +73,17 @@ class ProgramRunner:
         described = context.describe(resolved.setup, start.task_id, start.number)
         self._env[context.VARIABLE.encode()] = json.dumps(described).encode()
         try:
-            pid = self._start(start.work, resolved)
-        except _CannotStart as error:
-            return failed(self._settings, FailureKind.LAUNCH, str(error))
+            if start.files is None:
+                return self._run(start.work, resolved, {})
+            from callsheet.backends.node.worker.files.rank import RankFiles  # many programs have none
+
+            with RankFiles(start.files, resolved.setup, self._settings, self._beat) as files:
+                return files.with_evidence(self._run(start.work, resolved, files.streams))
+        except CannotStart as error:
+            return failed(self._settings, error.kind, str(error))
+
+    def _run(self, program: Program, resolved: ResolvedSetup, streams: dict[int, int]) -> Outcome:
+        pid = self._start(program, resolved, streams)
         self._enter_phase(STARTED)
         while True:
             reaped, status = os.wait()
@@ -89,7 +96,7 @@ class ProgramRunner:
         full = {"PYTHONUNBUFFERED": "1", **env, "PYTHONPATH": path, "CALLSHEET_WITNESS": self._contact}
         return {os.fsencode(name): os.fsencode(value) for name, value in full.items()}
 
-    def _start(self, program: Program, resolved: ResolvedSetup) -> int:
+    def _start(self, program: Program, resolved: ResolvedSetup, streams: dict[int, int]) -> int:
         if program.stdin_path is not None and _is_named_pipe(program.stdin_path):
             # Opening a named pipe waits for a writer. A shell does that, so the wait can be timed out.
             program = Program(("/bin/sh", "-c", 'exec "$@" <"$0"', program.stdin_path, *program.argv))
@@ -97,14 +104,15 @@ class ProgramRunner:
         with ExitStack() as stack:
             stdin = _open_stdin(program, stack)
             actions = [] if stdin is None else [(os.POSIX_SPAWN_DUP2, stdin, 0)]
+            actions += [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in streams.items()]
             try:
                 os.chdir(resolved.cwd)
             except OSError as error:
-                raise _CannotStart(cannot_enter(resolved.cwd, error)) from error
+                raise CannotStart(cannot_enter(resolved.cwd, error)) from error
             search = resolved.env.get("PATH", os.defpath)
             path = name if os.sep in name else shutil.which(name, path=search)
             if path is None:
-                raise _CannotStart(
+                raise CannotStart(
                     f"No such file or directory: {name!r} is not on PATH. {_advice(name, search)}"
                 )
             try:
@@ -117,7 +125,7 @@ class ProgramRunner:
                     setsigdef=_IGNORED_BY_PYTHON,
                 )
             except OSError as error:
-                raise _CannotStart(_explain(path, resolved.cwd, error)) from error
+                raise CannotStart(_explain(path, resolved.cwd, error)) from error
 
 
 def _is_named_pipe(path: str) -> bool:
@@ -136,7 +144,7 @@ def _open_stdin(program: Program, stack: ExitStack) -> int | None:
         file.write(program.stdin)
         file.seek(0)
     except OSError as error:
-        raise _CannotStart(f"Its stdin cannot be opened: {error}") from error
+        raise CannotStart(f"Its stdin cannot be opened: {error}") from error
     return file.fileno()
 
 
@@ -154,6 +162,8 @@ def _pipe_of(data: bytes, stack: ExitStack) -> int:
 
 
 def _advice(name: str, search: str) -> str:
+    if name == "bash":
+        return f"pipefail needs it too. PATH is {search}"
     if os.path.isfile(name):
         return f"To run the one in the working directory, write ./{name}."
     if " " in name:

@@ -22,6 +22,8 @@ class FailureKind(StrEnum):
     SERIALIZATION = "serialization"
     DEPENDENCY = "dependency"
     STOPPED = "stopped"
+    INPUT = "input"
+    OUTPUT = "output"
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ FEATURES = {
     "ranks": "run several ranks",
     "env": "set env",
     "cwd": "set cwd",
+    "files": "handle inputs, outputs, workdir, stdout and stderr",
     "cpus": "pin to CPUs",
     "gpus": "assign GPUs",
     "fresh": "start a fresh process for a function",
@@ -35,6 +36,7 @@ def needed_features(plan: Plan) -> list[str]:
         "ranks": options.ranks is not None,
         "env": options.env or any(need.env for need in demand),
         "cwd": options.cwd or any(need.cwd for need in demand),
+        "files": options.has_files,
         "cpus": any(need.cpus for need in demand),
         "gpus": any(need.gpus is not None for need in demand),
         "fresh": options.fresh and program is None,  # a command has a new process in any case

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from callsheet._model import checks
 from callsheet._model.failures import FailureKind
+from callsheet._model.files import RANK
 from callsheet._model.gpus import GPU_VARIABLES
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -82,6 +83,30 @@ def _directory(name: str, value: object) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{name} must be a string or a Path, not {value!r}.")
     return os.path.expanduser(checks.word(name, value))
+
+
+def _path(name: str, value: object) -> str:
+    if not (path := _directory(name, value)):
+        raise ValueError(f"{name} has an empty path. Name a file or a folder, or leave it out.")
+    return path
+
+
+def _stream(name: str, value: object) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(
+            f"{name} must be the path of a file, such as {name}='run.log', not {value!r}. "
+            "Without it the output is captured. To merge the streams, give both the same path."
+        )
+    return _path(name, value)
+
+
+def _paths(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, str | bytes | os.PathLike):
+        return (_path(name, value),)
+    if not isinstance(value, Iterable) or isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a list of paths, such as {name}=['in.dat'], not {value!r}.")
+    # Sorted, since the order of a set or of a folder's listing must not change a fingerprint.
+    return tuple(sorted({_path(f"Each of {name}", each) for each in value}))
 
 
 # The options that a group of ranks can have as well as a task.
@@ -191,6 +216,21 @@ class Options(NamedTuple):
     dragon: bool = False
     key: str | None = None
     version: str | None = None
+    inputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] | None = None
+    workdir: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    pipefail: bool = False
+
+    @property
+    def directory(self) -> str | None:
+        return self.cwd or self.workdir
+
+    @property
+    def has_files(self) -> bool:
+        """Whether it asks for anything to be done with files on the task's host."""
+        return bool(self.inputs or self.outputs or self.workdir or self.stdout or self.stderr)
 
 
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
@@ -205,6 +245,12 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "dragon": checks.flag,
     "key": check_label,
     "version": check_label,
+    "inputs": _paths,
+    "outputs": _paths,
+    "workdir": _path,
+    "stdout": _stream,
+    "stderr": _stream,
+    "pipefail": checks.flag,
 }
 NO_OPTIONS = Options()
 """Shared by all tasks that are given no options, so that their path can test for it by identity."""
@@ -220,4 +266,23 @@ def check_options(what: str, given: Mapping[str, object]) -> Options:
         for name in values.get("env", ()):
             if name in GPU_VARIABLES:
                 raise ValueError(f"gpus sets {name}, so env cannot. For certain GPUs, list them: gpus=[...].")
-    return Options(**values)
+    options = Options(**values)
+    if options.has_files:
+        _check_files(options)
+    return options
+
+
+def _check_files(options: Options) -> None:
+    if options.cwd is not None and options.workdir is not None:
+        raise ValueError("Give cwd or workdir, not both. They are alike, but workdir is made if it is absent.")
+    ranks = options.ranks or 1
+    size = ranks if isinstance(ranks, int) else sum(group.count for group in ranks)
+    for name, path in (("stdout", options.stdout), ("stderr", options.stderr)):
+        if path is None or path == os.devnull:
+            continue
+        if size > 1 and RANK not in path:
+            raise ValueError(
+                f"{size} ranks cannot share {name}={path!r}. Put {RANK} in the path, as in 'out.{RANK}.log'."
+            )
+        if os.path.normpath(path) in map(os.path.normpath, options.inputs or ()):
+            raise ValueError(f"{name}={path!r} would empty an input before it is read. Use another path.")

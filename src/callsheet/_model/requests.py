@@ -4,6 +4,7 @@ from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 from callsheet._model.environment import Surroundings, rank_directory, rank_environment
+from callsheet._model.files import Files
 from callsheet._model.options import Options
 from callsheet._model.resources import Demand, Slot
 
@@ -66,12 +67,14 @@ class Job(NamedTuple):
     """One attempt at a task, ready to be placed."""
 
     id: int
+    """The task's. It is negative for a job of the runtime's own, which belongs to no task."""
     name: str
     plan: Plan
     arguments: Sized = b""
     attempt: int = 1
     inputs: Sized = b""
     """The pickled values of the handles among the arguments."""
+    files: Files | None = None
 
     @property
     def options(self) -> Options:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypedDict, TypeVar, Un
 
 from callsheet._model import checks
 from callsheet._model.options import NO_OPTIONS, Env, Options, PathLike, Ranks, Retry, check_options
+from callsheet._model.pipefail import pipefail_argv
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -45,6 +46,11 @@ class RunOptions(TypedDict, total=False):
     mpi: bool
     dragon: bool
     version: str | int | None
+    inputs: PathLike | Iterable[PathLike] | None
+    outputs: PathLike | Iterable[PathLike] | None
+    workdir: PathLike | None
+    stdout: PathLike | None
+    stderr: PathLike | None
 
 
 class TaskOptions(RunOptions, total=False):
@@ -53,6 +59,10 @@ class TaskOptions(RunOptions, total=False):
     name: str | None
     key: PathLike | int | None
     after: Iterable[object] | None
+
+
+class CommandOptions(TaskOptions, total=False):
+    pipefail: bool
 
 
 class Description(Generic[T_co]):
@@ -193,6 +203,8 @@ class Task(Description[T_co]):
             kwargs = dict(kwargs) or None
         self = object.__new__(cls)
         self._describe((fn, args, kwargs), options)
+        if options and self._options.pipefail:
+            raise TypeError("pipefail is for a Command with shell=True. A function has no pipeline.")
         return self
 
     @property
@@ -263,7 +275,7 @@ class Command(Description[T_co]):
         shell: bool = False,
         stdin: bytes | PathLike | None = None,
         ranks: None = None,
-        **options: Unpack[TaskOptions],
+        **options: Unpack[CommandOptions],
     ) -> Command[CommandResult]: ...
     @overload
     def __new__(
@@ -273,7 +285,7 @@ class Command(Description[T_co]):
         shell: bool = False,
         stdin: bytes | PathLike | None = None,
         ranks: int | Sequence[Ranks],
-        **options: Unpack[TaskOptions],
+        **options: Unpack[CommandOptions],
     ) -> Command[list[CommandResult]]: ...
     def __new__(cls, argv: Any, *, shell: bool = False, stdin: Any = None, **options: Any) -> Command[Any]:
         if isinstance(stdin, os.PathLike):
@@ -286,6 +298,8 @@ class Command(Description[T_co]):
             raise TypeError(f"stdin must be text, bytes or the Path of a file, not {type(stdin).__name__}.")
         self = object.__new__(cls)
         self._describe((_argv(argv, checks.flag("shell", shell)), shell, stdin), options)
+        if self._options.pipefail and not shell:
+            raise ValueError("pipefail needs shell=True, since only a shell runs pipelines.")
         return self
 
     @property
@@ -315,11 +329,10 @@ class Command(Description[T_co]):
 
 def exec_argv(command: Command[Any]) -> tuple[str, ...]:
     """Return what to execute. The items of a list stay text, also under a shell."""
-    if isinstance(command.argv, str):
-        return "/bin/sh", "-c", command.argv
-    if command.shell:
-        return "/bin/sh", "-c", shlex.join(command.argv)
-    return command.argv
+    if not command.shell:
+        return command.argv  # type: ignore[return-value]
+    line = command.argv if isinstance(command.argv, str) else shlex.join(command.argv)
+    return pipefail_argv(line) if command._options.pipefail else ("/bin/sh", "-c", line)
 
 
 def command_name(command: Command[Any]) -> str:

@@ -15,6 +15,7 @@ from callsheet._model.diagnosis.rules import MEASURED_ERROR
 from callsheet._model.facts import Exited, Inspected
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.packing import PackedError
+from callsheet._model.pipefail import failed_stages, without_reports
 
 FRAME = re.compile(r'File ".*", line \d+')
 # The exit codes of a process that was ended from outside.
@@ -37,6 +38,7 @@ class Evidence(NamedTuple):
     hint: Hint | None = None
     stderr_tail: str = ""
     is_program: bool = False
+    has_pipefail: bool = False
 
     @property
     def rank(self) -> int:
@@ -105,7 +107,7 @@ def failure_of(evidence: Evidence) -> Failure | None:
         return _stopped(evidence)
     problem = exited.problem
     if problem is None or problem.kind in (FailureKind.EXITED, FailureKind.CRASHED):
-        return _death(evidence)
+        return _death_in_pipeline(evidence) if evidence.has_pipefail else _death(evidence)
     failure = _plain_failure(evidence, problem.kind, problem.message)
     if problem.error is None:
         return failure
@@ -115,7 +117,7 @@ def failure_of(evidence: Evidence) -> Failure | None:
 
 def _was_stopped(exited: Exited) -> bool:
     """Whatever a rank does once it has been told to stop, even raising, counts as an effect of the stop."""
-    if exited.problem and exited.problem.kind in (FailureKind.LOST, FailureKind.LAUNCH):
+    if exited.problem and exited.problem.kind in (FailureKind.LOST, FailureKind.LAUNCH, FailureKind.INPUT):
         return False  # no signal of ours causes these
     return bool(exited.stopped) or not exited.started
 
@@ -126,6 +128,16 @@ def _stopped(evidence: Evidence) -> Failure:
         handled = evidence.handling.links[0]
         message += f" while handling {handled.type_name}: {handled.message}"
     return replace(_plain_failure(evidence, FailureKind.STOPPED, message), traceback=evidence.stack)
+
+
+def _death_in_pipeline(evidence: Evidence) -> Failure:
+    """Lead with the stage's own error, as for any program, and then name the stage."""
+    stages = "; ".join(failed_stages(evidence.stderr_tail))
+    hint = evidence.hint
+    if hint is not None and not without_reports(hint.message).strip():
+        hint = None  # the report quotes the stage's words, which may sound like an error
+    failure = _death(evidence._replace(hint=hint, stderr_tail=without_reports(evidence.stderr_tail)))
+    return replace(failure, message=f"{failure.message} ({stages})") if stages else failure
 
 
 def _death(evidence: Evidence) -> Failure:

@@ -96,3 +96,20 @@ def _next_header(text: str, start: int) -> int:
     first_letter = text.find(HEADER[0], start)  # found many times faster than a word
     offset = text.find(HEADER, first_letter) if first_letter >= 0 else -1
     return offset if offset >= 0 else len(text)
+
+
+class Redirected(NamedTuple):
+    """What a failed program's worker found in the files that its output went to."""
+
+    of_stdout: Hint | None
+    of_stderr: Hint | None
+    stderr_tail: str | None
+    """None if its stderr went to no file."""
+
+
+def likelier(of_stderr: Hint | None, of_stdout: Hint | None, wrote_to_stderr: bool) -> Hint | None:
+    """Choose between the hints of one rank's two streams."""
+    # Results often speak of errors and failures, so anything on stderr is likelier than such a line.
+    if of_stdout is None or (of_stdout.weight <= Weight.TROUBLE and wrote_to_stderr):
+        return of_stderr
+    return of_stdout if of_stderr is None or of_stdout.weight > of_stderr.weight else of_stderr
