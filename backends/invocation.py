@@ -19,6 +19,7 @@ from callsheet.backends.node.worker import context, once
 from callsheet.backends.node.worker.outcome import Outcome
 from callsheet.backends.system.python import python_argv
 from callsheet.backends.system.reactor import Reactor
+from callsheet.backends.system.scripts import executable_argv
 from callsheet.backends.wire.messages import Setup, StartRank
 from callsheet.backends.wire.results import PROBLEM_IN_PAYLOAD, opened
 
@@ -62,7 +63,7 @@ class Invocation:
             once.save(self._folder / once.CALL, (start, setup, settings, list(function.texts)))
             self.argv = python_argv(once.__name__, str(self._folder))
         else:
-            self.argv = list(program.argv)
+            self.argv = list(executable_argv(program.argv, self.env, self.cwd))
             self.env[context.VARIABLE] = json.dumps(context.describe(setup, job.id, job.attempt))
             self.env.setdefault("PYTHONUNBUFFERED", "1")
             if program.stdin is not None:

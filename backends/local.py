@@ -61,9 +61,9 @@ class LocalBackend(AgentBackend):
     def _obstacle(self, plan: Plan) -> str | None:
         if not plan.options.mpi:
             return None
-        from callsheet.backends.agents.mpiexec import MISSING, find_mpiexec  # most programs never need it
+        from callsheet.backends.agents.mpiexec import MISSING, find_launchers  # few programs need it
 
-        return MISSING if find_mpiexec(plan) is None else None
+        return None if any(find_launchers(plan)) else MISSING
 
     def _launcher(self, launch: Launch) -> Launcher | None:
         if not launch.job.options.mpi:

@@ -8,7 +8,7 @@ need one.
 from collections.abc import Set
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from callsheet._model.facts import Exited, LaunchFailed
 from callsheet._model.features import FEATURES
@@ -20,6 +20,10 @@ from callsheet.backends.base import Backend
 from callsheet.backends.system.threads import in_thread
 from callsheet.backends.wire import payloads, results
 from callsheet.backends.wire.messages import PortReserved, Returned
+from callsheet.backends.wire.mpi import MpiNews
+
+if TYPE_CHECKING:
+    from callsheet.backends.agents.mpi_world import MpiWorld
 
 
 class AgentBackend(Backend):
@@ -33,6 +37,7 @@ class AgentBackend(Backend):
         self._connections: dict[str, AgentConnection] = {}
         self._ranks = RankSender(self.settings, self._connections)
         self._rendezvous: dict[int, Rendezvous] = {}  # by launch id
+        self._mpi_worlds: dict[int, MpiWorld] = {}  # likewise
 
     # For subclasses
 
@@ -64,6 +69,8 @@ class AgentBackend(Backend):
     def on_signal(self, signal: Signal) -> None:
         launch = signal.launch
         if signal.stopping:
+            if world := self._mpi_worlds.get(launch.attempt):
+                world.note_stop()
             self._withdraw_unsent(launch)
         rendezvous = self._rendezvous.get(launch.attempt)
         if rendezvous is None or rendezvous.launched:
@@ -89,6 +96,8 @@ class AgentBackend(Backend):
 
     def _open_rendezvous(self, launch: Launch, launcher: Launcher | None) -> None:
         lead = launch.slots[0].host
+        if launcher is not None and launch.job.options.mpi:
+            launcher = self._mpi_worlds[launch.attempt] = self._mpi_world(launch, launcher)
         rendezvous = self._rendezvous[launch.attempt] = Rendezvous(
             launch,
             launcher,
@@ -99,6 +108,20 @@ class AgentBackend(Backend):
             on_over=partial(self._rendezvous.pop, launch.attempt),
         )
         rendezvous.open(self._reactor, self.settings.start_timeout)
+
+    def _mpi_world(self, launch: Launch, launcher: Launcher) -> "MpiWorld":
+        from callsheet.backends.agents.mpi_world import MpiWorld  # most programs never need it
+
+        return MpiWorld(
+            launch,
+            launcher,
+            connections=self._connections,
+            ranks=self._ranks,
+            reactor=self._reactor,
+            settings=self.settings,
+            report=lambda exited: self._rendezvous[launch.attempt].note_end(exited),
+            on_over=partial(self._mpi_worlds.pop, launch.attempt),
+        )
 
     def _withdraw_unsent(self, launch: Launch) -> None:
         """A signal may overtake a rank that is still on its way, so that rank must never arrive."""
@@ -127,6 +150,9 @@ class AgentBackend(Backend):
         elif isinstance(message, PortReserved):
             if rendezvous := self._rendezvous.get(message.launch_id):
                 rendezvous.set_port(message.port)
+        elif isinstance(message, MpiNews):
+            if world := self._mpi_worlds.get(message.launch_id):
+                world.on_news(message)
         else:
             self._route(message)
 
@@ -141,7 +167,9 @@ class AgentBackend(Backend):
 
     def _route(self, fact: Any) -> None:
         """Pass a fact to the monitor. The end of a rank goes by way of its rendezvous, if it has one."""
-        if isinstance(fact, Exited | LaunchFailed) and fact.attempt in self._rendezvous:
+        if isinstance(fact, Exited) and fact.attempt in self._mpi_worlds:
+            self._mpi_worlds[fact.attempt].note_end(fact)
+        elif isinstance(fact, Exited | LaunchFailed) and fact.attempt in self._rendezvous:
             self._rendezvous[fact.attempt].note_end(fact)
         else:
             self._deliver(fact)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from callsheet._model.facts import Alive, HostLost, HostUp, LaunchFailed, Withdrawn
 from callsheet._model.requests import Ping, Withdraw
 from callsheet.backends.wire.messages import ReservePort, StartRank
+from callsheet.backends.wire.mpi import OpenMpiPort
 from callsheet.statemachine.connection import CONNECTION, Connection, ConnectionEvent
 
 
@@ -163,7 +164,7 @@ class AgentConnection:
 
     def _refuse(self, message: object, size: int) -> None:
         """Answer in place of an agent that cannot be had, so that nothing waits for it."""
-        if isinstance(message, StartRank | ReservePort):
+        if isinstance(message, StartRank | ReservePort | OpenMpiPort):
             self._report(LaunchFailed(message.launch_id, None, self._start_error))
         elif isinstance(message, Withdraw):
             self._report(Withdrawn((), message.core_queue))

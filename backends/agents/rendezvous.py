@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
 from callsheet._model.facts import Exited, Fact, LaunchFailed
-from callsheet._model.requests import Launch
+from callsheet._model.requests import Launch, torchrun_variables
 from callsheet.backends.agents.connection import AgentConnection
 from callsheet.backends.agents.ranks import RankSender
 from callsheet.backends.system.reactor import Reactor
@@ -109,8 +109,10 @@ class Rendezvous:
         if self._common is None or self._identities is None or self.launched or not self._live:
             return
         self.launched = True
-        for slot in self._launch.slots:
-            self._ranks.start(self._launch, slot, {**self._common, **self._identities[slot.rank]})
+        launch, torchrun = self._launch, torchrun_variables(self._launch)
+        for slot in launch.slots:
+            variables = {} if launch.size is None else torchrun.of(slot.rank)
+            self._ranks.start(launch, slot, {**variables, **self._common, **self._identities[slot.rank]})
 
     def _close(self, then: Callable[[], None]) -> None:
         self._on_over()

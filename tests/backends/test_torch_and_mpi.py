@@ -67,6 +67,41 @@ def test_training_example_learns_the_same_weights_on_both_ranks():
     assert out.endswith("weights by rank: [[2.0, -1.0, 0.5], [2.0, -1.0, 0.5]]\n")
 
 
+LIGHTNING = """
+import os
+with open("processes", "a") as file:
+    print(os.getpid(), file=file)
+import lightning, torch
+
+class Line(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        return (self.layer(batch) - 2 * batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
+trainer.fit(model := Line(), torch.utils.data.DataLoader(torch.linspace(0, 1, 8).reshape(8, 1)))
+launcher = type(trainer.strategy.cluster_environment).__name__
+print(trainer.global_rank, trainer.world_size, launcher, model.layer.weight.item())
+"""
+
+
+@pytest.mark.heavy
+async def test_lightning_script_makes_no_processes_of_its_own(rt, tmp_path):
+    (tmp_path / "train.py").write_text(LIGHTNING)
+    results = await rt.spawn(Command([sys.executable, "train.py"], ranks=2, cwd=tmp_path, timeout=300))
+    first, second = (each.stdout.split() for each in results)
+    assert [first[:3], second[:3]] == [[rank, "2", "TorchElasticEnvironment"] for rank in "01"]
+    assert first[3] == second[3]
+    assert len((tmp_path / "processes").read_text().split()) == 2
+
+
 def test_mpi_example_reduces_over_both_ranks():
     out = subprocess.check_output([sys.executable, EXAMPLES / "mpi_reduce.py"], text=True)
     assert out == "rank 0: 3.14159265\nrank 1: 3.14159265\n"

@@ -53,6 +53,23 @@ def test_culprits_error_comes_last_and_its_status_is_ours(run, tmp_path, folder,
     assert cli("why", folder).startswith("Error: no such dataset\n")
 
 
+def test_module_runs_as_under_torchrun(run, tmp_path):
+    (package := tmp_path / "package").mkdir()
+    (package / "config.py").write_text("NAME = 'model'")
+    (package / "train.py").write_text("import sys; from . import config; print(config.NAME, *sys.argv[1:])")
+    code, out, _ = run("-n", 2, "-m", "package.train", "-m", "-n", 5)
+    assert (code, sorted(out.splitlines())) == (0, [f"[rank {rank}] model -m -n 5" for rank in (0, 1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("job", 'echo "$1"'), ("job.py", "import sys; print(sys.argv[1])")]
+)
+def test_script_needs_no_interpreter_line(run, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    (tmp_path / name).chmod(0o755)
+    assert run(f"./{name}", "two words") == (0, "two words\n", "")
+
+
 @pytest.mark.parametrize(
     ("args", "status", "cause"),
     [

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 
 import pytest
+from backends.mpis import build, one_world
 from dragon.data.ddict import DDict
 
 from callsheet import Command, Ranks, Runtime, Settings, State, Task, TaskTimeout, context
@@ -105,6 +106,24 @@ class TestJobs:
         assert f"rank 1 of 2, host {NEAR}" in printed(caught.value)
         job = rt.spawn(Task(total, (None,), ranks=[*ONE_EACH, Ranks(1, host=FAR)], mpi=True, timeout=60))
         assert await job == [(0, FAR, 6), (1, NEAR, 6), (2, FAR, 6)]
+
+
+async def test_other_mpis_span_the_nodes_and_name_the_rank_that_aborts(rt, tmp_path):
+    ranks = [*ONE_EACH, Ranks(1, host=FAR)]
+    for mpi in ("mpich", "openmpi4"):
+        program = build(mpi, tmp_path)
+        results = await rt.spawn(
+            Command(["sh", "-c", '"$0"; exit', program], ranks=ranks, mpi=True, timeout=60)
+        )
+        assert [each.stdout for each in results] == one_world(3)
+        aborting = Command([program, "abort", 0], ranks=ranks, mpi=True, timeout=60)
+        failure = (await failed(rt.spawn(aborting))).failure
+        assert (failure.rank, failure.message) == (1, "called MPI_Abort with code 0")
+
+
+async def test_each_host_is_one_of_torchruns_groups(rt):
+    job = Command("echo $GROUP_RANK $GROUP_WORLD_SIZE", shell=True, ranks=[*ONE_EACH, Ranks(1, host=FAR)])
+    assert [each.stdout for each in await rt.spawn(job)] == ["0 2\n", "1 2\n", "0 2\n"]
 
 
 async def test_task_sees_what_it_asked_for_and_its_own_nodes_variables(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ about tasks: the application says what runs on which core, and the agent reports
 import os
 import socket
 from collections.abc import Hashable
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from callsheet._model.facts import Alive, Inspected, Withdrawn
 from callsheet._model.requests import Ping, Withdraw
@@ -32,6 +32,10 @@ from callsheet.backends.wire.messages import (
     SignalRank,
     StartRank,
 )
+from callsheet.backends.wire.mpi import AnswerPmi, CloseMpiPorts, OpenMpiPort
+
+if TYPE_CHECKING:
+    from callsheet.backends.node.agent.mpi_ports import MpiPorts
 
 
 class Agent:
@@ -120,3 +124,11 @@ class Agent:
                 self._link.send(self._ports.reserve(launch_id))
             case ReleasePort(launch_id):
                 self._ports.release(launch_id)
+            case OpenMpiPort() | AnswerPmi() | CloseMpiPorts():
+                self._mpi_ports.serve(message)
+
+    @cached_property
+    def _mpi_ports(self) -> "MpiPorts":
+        from callsheet.backends.node.agent.mpi_ports import MpiPorts  # most programs never need it
+
+        return MpiPorts(self._shared)

@@ -4,6 +4,7 @@ The agent does not start commands itself, because then the orphans of all of the
 nobody could tell whose they are. Below a worker there is one task at a time.
 """
 
+import errno
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from callsheet.backends.node.worker import context
 from callsheet.backends.node.worker.descriptors import WorkerDescriptors
 from callsheet.backends.node.worker.outcome import Outcome, cannot_enter, failed
 from callsheet.backends.node.worker.setup import ResolvedSetup
-from callsheet.backends.system import linux, processes
+from callsheet.backends.system import linux, processes, scripts
 from callsheet.backends.wire.messages import CLAIMED, STARTED, StartRank
 
 _PROBE_FOLDER = os.path.dirname(os.path.abspath(probe.__file__))
@@ -117,7 +118,9 @@ class ProgramRunner:
                     setsigdef=_IGNORED_BY_PYTHON,
                 )
             except OSError as error:
-                raise _CannotStart(_explain(path, resolved.cwd, error)) from error
+                if error.errno != errno.ENOEXEC or not scripts.lacks_interpreter(path):
+                    raise _CannotStart(_explain(path, resolved.cwd, error)) from error
+        return self._start(program._replace(argv=scripts.through_shell(path, program.argv)), resolved)
 
 
 def _is_named_pipe(path: str) -> bool:

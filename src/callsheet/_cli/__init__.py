@@ -63,6 +63,7 @@ def main() -> None:
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.option("-n", "--ranks", type=_COUNT, default=1, metavar="N", help="Start N ranks together.")
+@click.option("-m", "--module", is_flag=True, help="CMD is a Python module, as for python -m.")
 @click.option("--mpi", is_flag=True, help="Make the ranks an MPI_COMM_WORLD.")
 @click.option("--cores", type=_COUNT, metavar="N", help="Cores per rank. By default they share all of them.")
 @click.option("--gpus", type=click.IntRange(min=0), metavar="N", help="GPUs per rank.")

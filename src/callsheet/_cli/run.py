@@ -29,6 +29,7 @@ from callsheet.actors.observer import Observer
 from callsheet.actors.view import TaskView
 from callsheet.backends.local import LocalBackend
 from callsheet.backends.system.allocation import this_host
+from callsheet.backends.system.scripts import lacks_interpreter
 from callsheet.statemachine.lifecycle import State
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -42,6 +43,7 @@ _TIMED_OUT, _NOT_EXECUTABLE, _NOT_FOUND, _BY_SIGNAL = 124, 126, 127, 128
 class Request(NamedTuple):
     command: tuple[str, ...]
     ranks: int
+    module: bool
     mpi: bool
     cores: int | None
     gpus: int | None
@@ -52,11 +54,15 @@ class Request(NamedTuple):
     record: Path | None
 
 
-def _argv(words: tuple[str, ...]) -> tuple[str, ...]:
+def _argv(words: tuple[str, ...], is_module: bool) -> tuple[str, ...]:
     """A Python script that the system could not start by itself gets this interpreter, as under torchrun."""
     script = words[0]
-    if script.endswith(".py") and os.path.isfile(script) and not shutil.which(script):
-        return sys.executable, *words
+    if is_module:
+        return sys.executable, "-m", *words
+    if script.endswith(".py"):
+        found = shutil.which(script)
+        if lacks_interpreter(found) if found else os.path.isfile(script):
+            return sys.executable, found or script, *words[1:]
     return words
 
 
@@ -87,7 +93,7 @@ class _Job(Observer):
             available = this_host("").cores
             cores = request.cores or max(1, available // request.ranks)
             total, stdin = max(available, cores * request.ranks), _stdin()
-        argv = _argv(request.command)
+        argv = _argv(request.command, request.module)
         command = Command(
             argv,
             name=os.path.basename(request.command[0]),

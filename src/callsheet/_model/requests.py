@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from callsheet._model.environment import Surroundings, rank_directory, rank_environment
 from callsheet._model.options import Options
 from callsheet._model.resources import Demand, Slot
+from callsheet._model.torchrun import TorchrunVariables
 
 make = tuple.__new__
 """`make(Message, (every, field))` is three times faster than `Message(...)`. Only for every task's path."""
@@ -104,11 +105,23 @@ class Launch(NamedTuple):
 
     def env(self, rank: int) -> dict[str, str]:
         """Return a rank's whole environment, but for MASTER_ADDR and MASTER_PORT."""
-        return rank_environment(self.job.plan.surroundings, self.slots[rank], self.size)
+        surroundings, slot = self.job.plan.surroundings, self.slots[rank]
+        env = rank_environment(surroundings, slot, self.size)
+        if self.size is not None:
+            tasks_own = {**surroundings.overlay, **(slot.env or {})}
+            added = torchrun_variables(self).of(rank)
+            env |= {name: value for name, value in added.items() if name not in tasks_own}
+        return env
 
     def cwd(self, rank: int) -> str:
         """Return a rank's working directory."""
         return rank_directory(self.job.plan.surroundings, self.slots[rank])
+
+
+def torchrun_variables(launch: Launch) -> TorchrunVariables:
+    job, hosts = launch.job, [slot.host for slot in launch.slots]
+    retries = job.options.retry.times if job.options.retry else 0
+    return TorchrunVariables(hosts, job.id, job.attempt, retries, job.plan.surroundings.inherited)
 
 
 class Signal(NamedTuple):

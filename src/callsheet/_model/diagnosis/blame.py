@@ -22,6 +22,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from callsheet._model.diagnosis.aborts import MPI_ABORT
 from callsheet._model.diagnosis.evidence import FRAME, Evidence, failure_of, first_thread, with_error
 from callsheet._model.diagnosis.hints import Weight
 from callsheet._model.failures import Failure, FailureKind
@@ -159,6 +160,10 @@ class _Case:
     def blame_own_failure(self) -> int | None:
         has_no_peers = len(self.ranks) == 1
         culprits = [each for each in self.failed if has_no_peers or not is_victim(self.failures[each.rank])]
+        # On a communicator other than the world, MPICH aborts by having all its members exit with the code.
+        # Any of them may be the first to do so, but only the one that called it says so.
+        codes = {each.exited.exit_code for each in culprits if each.announced_abort}
+        culprits = [each for each in culprits if not _exited_in_silence(each, codes)]
         return self._blame_earliest(culprits) if culprits else None
 
     def blame_handled_error(self) -> int | None:
@@ -241,6 +246,11 @@ class _Case:
 def _blamed(failure: Failure, kind: FailureKind, message: str, suspect: bool) -> Failure:
     # The exit code and signal say how we ended the process, which is not how it failed.
     return replace(failure, kind=kind, message=message, suspect=suspect, exit_code=None, signal=None)
+
+
+def _exited_in_silence(rank: Evidence, codes: set[int | None]) -> bool:
+    said_why = rank.announced_abort or rank.error or rank.exited.problem == MPI_ABORT
+    return rank.exited.exit_code in codes and not said_why
 
 
 def _printed_error(program: Evidence) -> PackedError | None:

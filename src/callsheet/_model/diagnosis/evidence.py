@@ -10,6 +10,7 @@ import signal
 from dataclasses import replace
 from typing import NamedTuple
 
+from callsheet._model.diagnosis.aborts import MPI_ABORT, NOT_FINALIZED, split_at_notice
 from callsheet._model.diagnosis.hints import Hint
 from callsheet._model.facts import Exited, Inspected
 from callsheet._model.failures import Failure, FailureKind
@@ -44,6 +45,12 @@ class Evidence(NamedTuple):
     def error(self) -> PackedError | None:
         """The exception that ended it."""
         return self.exited.problem.error if self.exited.problem else None
+
+    @property
+    def announced_abort(self) -> bool:
+        """Whether its MPI library wrote that it called `MPI_Abort`."""
+        _, notice = split_at_notice(self.stderr_tail)
+        return bool(notice)
 
     @property
     def handling(self) -> PackedError | None:
@@ -98,6 +105,8 @@ def failure_of(evidence: Evidence) -> Failure | None:
     if _was_stopped(exited):
         return _stopped(evidence)
     problem = exited.problem
+    if problem == MPI_ABORT or (problem == NOT_FINALIZED and evidence.announced_abort):
+        return _abort(evidence)
     if problem is None or problem.kind in (FailureKind.EXITED, FailureKind.CRASHED):
         return _death(evidence)
     failure = _plain_failure(evidence, problem.kind, problem.message)
@@ -153,6 +162,17 @@ def _death(evidence: Evidence) -> Failure:
     if last_lines := evidence.stderr_tail.strip().splitlines():
         return replace(failure, message=last_lines[-1].strip())
     return failure
+
+
+def _abort(evidence: Evidence) -> Failure:
+    """Programs print their reason and then abort, so that reason comes first if it can be found."""
+    status = f"{MPI_ABORT.message} with code {evidence.exited.exit_code}"
+    failure = _plain_failure(evidence, FailureKind.EXITED, status)
+    own_words, notice = split_at_notice(evidence.stderr_tail)
+    if (hint := evidence.hint) is not None and not (notice and hint.message in notice):
+        return replace(failure, type_name=hint.type_name, message=hint.message, traceback=hint.traceback)
+    last_lines = own_words.strip().splitlines()
+    return replace(failure, message=f"{status}, after: {last_lines[-1].strip()}") if last_lines else failure
 
 
 def _status(code: int, is_program: bool) -> str:
