@@ -511,7 +511,7 @@ class TestInitializer:
 
         with Executor(2, initializer=keep, initargs=(np.ones(4_000_000),)) as pool:
             assert set(pool.map(lambda n: kept[0] + kept[n], range(1, 500))) == {6}
-            assert len(pool._pool._snapshots.function(abs).parcel) < 1000
+            assert len(pool._pool._snapshots.function(abs).packed) < 1000
 
     def test_its_failure_breaks_the_executor_and_says_why(self, gate):
         def connect():

@@ -4,6 +4,7 @@ Bytecode is what really runs, and is there when the source is not, as in a noteb
 """
 
 import dis
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -23,6 +24,9 @@ _IMPORTING_BY_NAME = ("import_module", "__import__")
 _AFTER_AN_ARGUMENT = frozenset({"PRECALL", "CALL", "KW_NAMES", "LOAD_CONST", "BUILD_LIST"})
 _DOCSTRINGS = ("__doc__", "getdoc")
 _LOOKING_UP_BY_NAME = frozenset({"globals", "eval", "exec"})
+_COMMAND_LINE = frozenset({"argv", "parse_args", "parse_known_args", "parse_intermixed_args"})
+_ENVIRONMENT = frozenset({"environ", "getenv"})
+_QUERY_METHODS = frozenset({"query", "eval"})
 
 
 class Import(NamedTuple):
@@ -45,6 +49,26 @@ class Uses(NamedTuple):
     """Whether it imports a module whose name is computed."""
     reads_docstrings: bool
     strings: frozenset[str]
+    names: frozenset[str]
+    """Every global and attribute that it names, on whatever object."""
+    looks_up_by_name: bool
+    """Whether it may read globals that its bytecode does not name."""
+
+    @property
+    def reads_the_command_line(self) -> bool:
+        return not _COMMAND_LINE.isdisjoint(self.names)
+
+    @property
+    def environment_variables(self) -> list[str]:
+        """Those that it may read: all its strings that could be names, if it reads the environment at all."""
+        return [] if _ENVIRONMENT.isdisjoint(self.names) else sorted(filter(str.isidentifier, self.strings))
+
+    @property
+    def named_in_queries(self) -> list[str]:
+        """The variables that pandas looks up in its caller's frame, as in `frame.query("size > @LIMIT")`."""
+        if _QUERY_METHODS.isdisjoint(self.names):
+            return []
+        return sorted({name for text in self.strings for name in re.findall(r"@(\w+)", text)})
 
     @property
     def reseeded(self) -> set[str]:
@@ -52,32 +76,35 @@ class Uses(NamedTuple):
         local = [(name, *tail) for name, tails in self.locals.items() for tail in tails]
         return {chain[-2] for chain in (*self.globals, *local) if len(chain) > 1 and chain[-1] in _RESEEDING}
 
-    @property
-    def looks_up_by_name(self) -> bool:
-        """Whether it may read globals that its bytecode does not name."""
-        return any(len(chain) == 1 and chain[0] in _LOOKING_UP_BY_NAME for chain in self.globals)
 
-
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def uses_of(code: CodeType) -> Uses:
     reader = _Reader()
     strings: set[str] = set()
+    names: set[str] = set()
     for each in nested_code(code):
         reader.read(each)
         strings.update(constant for constant in each.co_consts if isinstance(constant, str))
+        names.update(each.co_names)
+    # An import inside a function stands for whatever is then looked up on the name that it binds.
     imports = list(reader.imported)
     for name, (level, chain) in reader.bound:
         tails = reader.locals[name] | {used[1:] for used in reader.globals if used[0] == name}
         imports += [Import(level, chain + tail) for tail in sorted(tails)]
-    return Uses(
-        tuple(reader.globals),
-        {name: frozenset(tails) for name, tails in reader.locals.items()},
-        tuple(imports),
-        reader.assigns_globals,
-        reader.imports_by_name,
-        reader.reads_docstrings,
-        frozenset(strings),
+    calls_a_built_in = any((name,) in reader.globals for name in _LOOKING_UP_BY_NAME)
+    finds_its_module = "modules" in names and ("__name__",) in reader.globals  # `sys.modules[__name__]`
+    uses = Uses(
+        globals=tuple(reader.globals),
+        locals={name: frozenset(tails) for name, tails in reader.locals.items()},
+        imports=tuple(imports),
+        assigns_globals=reader.assigns_globals,
+        imports_by_name=reader.imports_by_name,
+        reads_docstrings=reader.reads_docstrings,
+        strings=frozenset(strings),
+        names=frozenset(names),
+        looks_up_by_name=calls_a_built_in or finds_its_module,
     )
+    return uses._replace(globals=(*uses.globals, *((name,) for name in uses.named_in_queries)))
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -105,11 +132,8 @@ class _Reader:
         self.reads_docstrings |= bool(on_docstrings - {"STORE_NAME"}) and "STORE_ATTR" not in on_docstrings
         for at, step in enumerate(steps):
             operation = step.opname
-            if (
-                operation.startswith("LOAD")
-                and operation != "LOAD_CONST"
-                and step.argval in _IMPORTING_BY_NAME
-            ):
+            loads_a_name = operation.startswith("LOAD") and operation != "LOAD_CONST"
+            if loads_a_name and step.argval in _IMPORTING_BY_NAME:
                 self._read_import_call(steps[at + 1 : at + 5])
             if operation in _GLOBAL_LOADS:
                 self.globals[step.argval, *_attributes(steps, at + 1)] = None
@@ -129,18 +153,17 @@ class _Reader:
                 self._read_import(steps, at)
 
     def _read_import_call(self, following: list[dis.Instruction]) -> None:
+        """Read `import_module(...)`, which is like an `import` if its first argument is a constant."""
         first, *rest = (step for step in following if step.opname != "PUSH_NULL")
-        name = (
-            first.argval
-            if first.opname == "LOAD_CONST" and rest and rest[0].opname in _AFTER_AN_ARGUMENT
-            else 0
-        )
+        is_constant = first.opname == "LOAD_CONST" and rest and rest[0].opname in _AFTER_AN_ARGUMENT
+        name = first.argval if is_constant else None
         if isinstance(name, str) and all(map(str.isidentifier, name.split("."))):
             self.imported.append(Import(0, tuple(name.split("."))))
         else:
             self.imports_by_name = True
 
     def _read_import(self, steps: list[dis.Instruction], at: int) -> None:
+        # An import is compiled as two constants, IMPORT_NAME, and a store for each name that it binds.
         level, wanted = steps[at - 2].argval, steps[at - 1].argval
         module = tuple(filter(None, steps[at].argval.split(".")))
         self.imported.append(Import(level, (*module, "__name__")))  # its being imported is a use too
@@ -156,8 +179,10 @@ class _Reader:
 
 
 def _attributes(steps: list[dis.Instruction], start: int) -> Chain:
+    """Return the attributes that are looked up one after another from a step on. The last may be assigned."""
     end = start
     while steps[end].opname in _ATTRIBUTE_LOADS:
         end += 1
-    end += steps[end].opname in _ATTRIBUTE_STORES
+    if steps[end].opname in _ATTRIBUTE_STORES:
+        end += 1
     return tuple(step.argval for step in steps[start:end])

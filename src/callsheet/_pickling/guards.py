@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES
 
 from callsheet._pickling.bytecode import uses_of
-from callsheet._pickling.picklers import is_wrapper
+from callsheet._pickling.picklers import attributes_of, is_wrapper
 from callsheet._pickling.places import Absent
 from callsheet._pickling.singletons import may_be_singleton, name_of
 
@@ -30,6 +30,8 @@ _IMMUTABLE_BY_NAME = frozenset(
 )
 _NAMED = FunctionType | BuiltinFunctionType | type
 _MOST_CAPTURES = 256
+_UNGUARDABLE: list[object] = []
+"""Like any list it can change in place, so `guard_of` gives up when it comes to this."""
 _SHAPES_KEPT = 128
 _CHECKS_IN_AN_EXPRESSION = 32  # the compiler's time grows with the square of this
 
@@ -79,6 +81,10 @@ class Guard:
         self._add("{}() == {}", partial(read, *args) if args else read, value := read(*args))
         return value
 
+    def equal_attribute(self, owner: object, name: str) -> None:
+        """An attribute must stay equal to what it is now."""
+        self._add("getattr({}, {}) == {}", owner, name, getattr(owner, name))
+
     def equal_list(self, owner: object, name: str) -> None:
         """A list must go on holding what it holds now."""
         self._add("getattr({}, {}) == {}", owner, name, list(getattr(owner, name)))
@@ -123,7 +129,7 @@ def guard_of(root: object) -> Guard | None:
         if kind in _IMMUTABLE or value is Absent or (kind.__module__, kind.__name__) in _IMMUTABLE_BY_NAME:
             continue
         if kind is tuple or kind is frozenset:
-            found += value if len(value) < _MOST_CAPTURES else [[]]
+            found += value if len(value) < _MOST_CAPTURES else [_UNGUARDABLE]
         elif kind is ModuleType:
             if value.__name__ == "__main__" or value is not sys.modules.get(value.__name__, Absent):
                 return None
@@ -133,15 +139,18 @@ def guard_of(root: object) -> Guard | None:
         elif (isinstance(value, _NAMED) or is_wrapper(value)) and _guard_name(guard, value):
             continue
         elif kind is MethodType or kind is BuiltinFunctionType:
-            found += [
-                value.__self__,
-                *([value.__func__] if type(getattr(value, "__func__", 0)) is FunctionType else []),
-            ]
+            found.append(value.__self__)
+            if type(getattr(value, "__func__", None)) is FunctionType:
+                found.append(value.__func__)
         elif kind is FunctionType:
             if value not in opened:
                 opened.add(value)
                 found += _captured_by(value, guard)
-        elif not (may_be_singleton(kind) and name_of(value)):
+        elif may_be_singleton(kind) and name_of(value):
+            # It goes by name only while it is empty, and `config.settings.dt = 0.5` fills it.
+            if kind is not object:
+                guard.length(attributes_of(value))
+        else:
             return None
         if len(found) > _MOST_CAPTURES:
             return None
@@ -151,7 +160,8 @@ def guard_of(root: object) -> Guard | None:
 def _guard_name(guard: Guard, value: Any) -> bool:
     """Return whether it goes by name, and see that it goes on doing so."""
     home, path = value.__module__, getattr(value, "__qualname__", "").split(".")
-    scopes, found = [], None if home == "__main__" else sys.modules.get(home)
+    found = None if home == "__main__" else sys.modules.get(home)
+    scopes: list[Mapping[str, Any]] = []
     for name in path:
         scopes.append(vars(found) if isinstance(found, ModuleType | type) else {})
         found = scopes[-1].get(name)
@@ -162,16 +172,17 @@ def _guard_name(guard: Guard, value: Any) -> bool:
 
 
 def _captured_by(fn: FunctionType, guard: Guard) -> list[object]:
+    """Return what a function that goes as code takes along, and see that it goes on holding just those."""
     uses = uses_of(guard.attribute(fn, "__code__"))
     if uses.looks_up_by_name:
-        return [[]]  # which nothing can guard
+        return [_UNGUARDABLE]
     found = [guard.item(fn.__globals__, name) for name in {chain[0] for chain in uses.globals}]
     found.append(guard.attribute(fn, "__defaults__"))
     for cell in fn.__closure__ or ():
         try:
             found.append(guard.attribute(cell, "cell_contents"))
         except ValueError:
-            return [[]]  # not assigned yet
+            return [_UNGUARDABLE]  # not assigned yet
     for table in (guard.attribute(fn, "__kwdefaults__"), fn.__dict__):
         if table is not None:
             guard.length(table)

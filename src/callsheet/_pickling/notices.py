@@ -1,7 +1,7 @@
 """Warnings that a task's answer may not be that of a plain call. Each is given once in a runtime.
 
 Some are known only in the worker. They come home inside the task's result, as a call of `deliver` that
-unpickling makes, so that they need no message of their own and are heard before the value is.
+unpickling makes, so that they need no message of their own and are given before the value is seen.
 """
 
 import itertools
@@ -12,6 +12,8 @@ import weakref
 from typing import NamedTuple
 
 _DRAWS_REMEMBERED = 4096
+_NOT_THE_USERS = ("callsheet.", "asyncio.", "trio.")
+_modes_warned_of: set[str] = set()
 _numbers = itertools.count(1)
 _by_number: "weakref.WeakValueDictionary[tuple[int, int], Notices]" = weakref.WeakValueDictionary()
 
@@ -32,11 +34,15 @@ class Drew(NamedTuple):
 
 
 class NotRestored(NamedTuple):
+    """A worker could not give a variable the application's value."""
+
     label: str
     reason: str
 
 
 class Notices:
+    """The warnings of one runtime. A task carries `number`, by which its notes find their way back here."""
+
     def __init__(self) -> None:
         self.number = os.getpid(), next(_numbers)
         self._given: set[object] = set()
@@ -48,7 +54,7 @@ class Notices:
             self._given.add(topic)
             warnings.warn(message, CallsheetWarning, stacklevel=_first_frame_of_the_user())
 
-    def hear(self, note: Drew | NotRestored) -> None:
+    def receive(self, note: Drew | NotRestored) -> None:
         if isinstance(note, NotRestored):
             self.not_carried(note.label, note.reason)
         elif self._draws.setdefault(note.start, note.task) != note.task:  # the ranks of one task may agree
@@ -69,17 +75,27 @@ class Notices:
         )
 
 
+def warn_of_mode(name: str, error: Exception) -> None:
+    """Modes belong to the process and not to a runtime, so this is said once in the process."""
+    if name not in _modes_warned_of:
+        _modes_warned_of.add(name)
+        message = (
+            f"The application has set {name} to something that cannot be pickled ({error}), so tasks have "
+            "the defaults. Set it in each worker with Runtime(initializer=...)."
+        )
+        warnings.warn(message, CallsheetWarning, stacklevel=_first_frame_of_the_user())
+
+
 def deliver(value: object, number: tuple[int, int], notes: list[Drew | NotRestored]) -> object:
     if (notices := _by_number.get(number)) is not None:
         for note in notes:
-            notices.hear(note)
+            notices.receive(note)
     return value
 
 
 def _first_frame_of_the_user() -> int:
+    """Return the `stacklevel` at which a warning points to the user's own line."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
-        ("callsheet.", "asyncio.", "trio.")
-    ):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     return level

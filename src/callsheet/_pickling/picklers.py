@@ -104,11 +104,26 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 def globals_of(fn: FunctionType) -> list[str]:
     """Return the globals that it needs. cloudpickle misses those named in a class's body or a string."""
-    uses = uses_of(fn.__code__)
+    uses, scope = uses_of(fn.__code__), fn.__globals__
     names = [chain[0] for chain in uses.globals]
     if uses.looks_up_by_name:
-        names += sorted({word for text in uses.strings for word in re.findall(r"\w+", text)})
-    return [name for name in dict.fromkeys(names) if name in fn.__globals__ and name != "__builtins__"]
+        words = {word for text in uses.strings for word in re.findall(r"\w+", text)}
+        names += sorted(words)
+        if "globals" in uses.names or "modules" in uses.names:
+            names += _may_be_looked_up(scope, words)
+    return [name for name in dict.fromkeys(names) if name in scope and name != "__builtins__"]
+
+
+def _may_be_looked_up(scope: dict[str, Any], words: set[str]) -> list[str]:
+    """Guess what `globals()[name]` may find. To take every global would take the runtime along too."""
+    prefixes = tuple(word for word in words if word.endswith("_"))
+    suffixes = tuple(word for word in words if word.startswith("_"))
+    return [
+        name
+        for name, value in list(scope.items())
+        if not name.startswith("_")
+        and (name.startswith(prefixes) or name.endswith(suffixes) or type(value) in (bool, int, float, str))
+    ]
 
 
 def _reduce_code(code: CodeType) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from callsheet._pickling.modes import MODES
+from callsheet._pickling.known_modes import MODES
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests
 from callsheet._record.fingerprint.taking import Fingerprint

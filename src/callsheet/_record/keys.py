@@ -24,7 +24,7 @@ logger = logging.getLogger("callsheet")
 
 class Keys:
     def __init__(self, spawner: Spawner, has_format_1_values: bool) -> None:
-        self._fingerprinter = Fingerprinter(spawner.snapshots.cargoes)
+        self._fingerprinter = Fingerprinter(spawner.snapshots.states)
         self._notices = spawner.snapshots.notices
         self._initializer = spawner.initializer
         self._also_in_format_1 = has_format_1_values

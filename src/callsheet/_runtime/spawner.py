@@ -85,7 +85,7 @@ class Spawner:
         except CannotTravel as error:
             snapshot = error.verdict
         subject = self.intake and self.intake.subject(fn, options, keyed or bool(options.key))
-        function = b"" if isinstance(snapshot, Verdict) else snapshot.parcel
+        function = b"" if isinstance(snapshot, Verdict) else snapshot.packed
         return self._plan(name, options, function, None), snapshot, subject
 
     def call(
@@ -112,22 +112,22 @@ class Spawner:
             inputs = list(arguments.findings.handles)
             classes = [*classes, *arguments.classes, *(each._classes for each in inputs if each._classes)]
             dragon_type = dragon_type or arguments.findings.dragon_type
-            plan = self._with_parcel(plan, arguments.parcel)
+            plan = self._with_packed(plan, arguments.packed)
         if dragon_type and not plan.options.dragon:
             raise ValueError(f'Task "{name}" is given a Dragon {dragon_type}. Add dragon=True.')
         payload = arguments if inputs is None else arguments.payload  # type: ignore[union-attr]
         job = make(Job, (next(_ids), name, plan, payload, 1, b""))
         return self._admit(job, after, call, group, inputs, classes or None)
 
-    def _with_parcel(self, plan: Plan, parcel: PackedFunction) -> Plan:
+    def _with_packed(self, plan: Plan, packed: PackedFunction) -> Plan:
         """Like tasks must keep sharing one plan, by which they are known and sent ahead together."""
-        if parcel is plan.function:
+        if packed is plan.function:
             return plan
         last = self._last_widened
-        if last is not None and last[0] is plan and last[1].function is parcel:
+        if last is not None and last[0] is plan and last[1].function is packed:
             return last[1]
-        widened = plan._replace(function=parcel)
-        if len(plan.function or b"") + len(parcel) <= self.engine.settings.send_ahead_bytes:
+        widened = plan._replace(function=packed)
+        if len(plan.function or b"") + len(packed) <= self.engine.settings.send_ahead_bytes:
             self._last_widened = plan, widened
         return widened
 

@@ -13,8 +13,9 @@ from callsheet._pickling.picklers import PROTOCOL
 from callsheet._pickling.places import Place
 from callsheet._pickling.state import Cache, Carried, ModuleState
 from callsheet._usercode.discovery import Findings, has_identity
+from callsheet._usercode.literals import is_literally
 from callsheet._usercode.reach import Reach
-from callsheet._usercode.variables import Standing, Variable, is_literally, pickle_variables
+from callsheet._usercode.variables import Standing, Variable, pickle_variables
 
 _KEPT = 128
 
@@ -96,12 +97,12 @@ class CarriedStateCache:
 
     def get(self, roots: Collection[Chain]) -> CarriedState:
         """Return the same object again for as long as all that the roots lead to is unchanged."""
-        cargo = self._known.get(key := frozenset(roots))
-        if cargo is None or not cargo.reach.guard.holds():
+        carried = self._known.get(key := frozenset(roots))
+        if carried is None or not carried.reach.guard.holds():
             if len(self._known) >= _KEPT:
                 self._known.clear()
-            cargo = self._known[key] = CarriedState(Reach(roots, self._settings))
-        return cargo
+            carried = self._known[key] = CarriedState(Reach(roots, self._settings))
+        return carried
 
 
 def _pickled(state: ModuleState) -> bytes:

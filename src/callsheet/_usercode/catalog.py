@@ -9,23 +9,28 @@ it, and if it was edited before that, the module's own contents are sent along t
 """
 
 import ast
+import gc
 import io
 import itertools
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from callsheet._model.requests import ModuleText
-from callsheet._pickling.bytecode import nested_code
+from callsheet._pickling.bytecode import Chain, nested_code
 from callsheet._pickling.picklers import attributes_of
+from callsheet._usercode.changes import Changes
 from callsheet._usercode.origins import is_users, is_users_file
-from callsheet._usercode.syntax import Syntax, compile_quietly, definitions_in, parse
+from callsheet._usercode.syntax import Syntax
+from callsheet._usercode.trees import compile_quietly, definitions_in, parse
 
 _CLOCK_SLACK = 60.0  # between this host and a file server
 _edition_numbers = itertools.count(1)
@@ -36,6 +41,7 @@ class Source:
 
     def __init__(self, name: str, path: str | None, spec: ModuleSpec | None, text: bytes | None) -> None:
         self.name, self.path, self.text = name, path, text
+        self.chain = tuple(name.split("."))
         self.spec = spec
         """That of the loaded module, which reloading replaces. None if the application has not loaded it."""
         self.stamp = stamp_of(path)
@@ -46,8 +52,8 @@ class Source:
         self.live_code: frozenset[CodeType] = frozenset()
         """That of the functions among `contents`."""
         self.needs_text = True
-        self.small: dict[tuple[str, ...], int] = {}
-        """The ids of the variables' values that were once small enough to compare."""
+        """Whether workers run the text. They need not if `contents` has everything."""
+        self._ids_when_small: dict[tuple[str, ...], int] = {}
         self._first_ids: dict[tuple[str, ...], int | None] = {}
 
     @cached_property
@@ -57,9 +63,43 @@ class Source:
         except (SyntaxError, ValueError):
             return Syntax(b"", self.name, self.package)  # importing it fails, or its contents are sent
 
-    @property
-    def caches(self) -> dict[str, bool]:
-        return self.syntax.caches
+    @cached_property
+    def changes(self) -> Changes:
+        return Changes(self.syntax)
+
+    def mentions(self, words: Collection[str]) -> bool:
+        """Whether the text has one of these words. Like the next two, this spares parsing most files."""
+        return not self._words.isdisjoint(words)
+
+    def may_assign(self, attribute: str) -> bool:
+        return attribute in self._assigned_attributes
+
+    def may_define(self, functions: Collection[str]) -> bool:
+        return not self._function_names.isdisjoint(functions)
+
+    def star_imports_with(self, name: str) -> list[Chain]:
+        """Return the modules from which `import *` may have brought a name."""
+        modules = [(chain, sys.modules.get(".".join(chain))) for chain in self.syntax.star_imports]
+        return [chain for chain, module in modules if module is None or name in attributes_of(module)]
+
+    def has_table(self, name: str) -> bool:
+        """Whether the file uses a variable or an attribute of this name as a table of cached results."""
+        return self.mentions([name]) and name in self.syntax.caches and self.syntax.caches[name].is_table
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return self._matches(r"\w+")
+
+    @cached_property
+    def _assigned_attributes(self) -> set[str]:
+        return self._matches(r"\.(\w+)\s*(?:[-+*/|&]*=(?!=)|[,:]|in\b)")
+
+    @cached_property
+    def _function_names(self) -> set[str]:
+        return self._matches(r"def\s+(\w+)")
+
+    def _matches(self, pattern: str) -> set[str]:
+        return set(re.findall(pattern, (self.text or b"").decode(errors="replace")))
 
     @cached_property
     def compiled(self) -> frozenset[CodeType] | None:
@@ -84,8 +124,12 @@ class Source:
             self._first_ids[path] = None  # for good, since an id may be used again
         return self._first_ids[path] is None
 
+    def note_small(self, path: tuple[str, ...], value: object) -> None:
+        self._ids_when_small[path] = id(value)
+
     def has_grown(self, path: tuple[str, ...], value: object) -> bool:
-        return self.small.get(path) == id(value)
+        """Whether this very object was once small enough to compare, and so must have been changed."""
+        return self._ids_when_small.get(path) == id(value)
 
     def was_edited_after_import(self) -> bool:
         if not self.is_plain or self.spec is None or (self.stamp and self.stamp[0] < _earliest_import()):
@@ -144,6 +188,7 @@ class Catalog:
         self._sources: dict[str, Source] = {}
         self._unpublished: list[Source] = []
         self._others: dict[str, object] = {}
+        self._users: dict[Source, list[Source]] = {}
         self._script: tuple[object, Source] | None = None
 
     def refresh(self) -> list[Source]:
@@ -159,6 +204,7 @@ class Catalog:
         for name, module in list(sys.modules.items()):
             if self._others.get(name) is not module and self.source(name) is None:
                 self._others[name] = module
+        self._users.clear()
         new, self._unpublished = self._unpublished, []
         return [source for source in new if self._sources.get(source.name) is source]
 
@@ -189,6 +235,52 @@ class Catalog:
         source = self._sources[name] = Source(name, path, None, _read(path))
         self.publish(source)
         return source
+
+    def split(self, chain: Chain) -> tuple[Source, Chain] | None:
+        """Return the user's module in which a full name lies, and the rest of the name."""
+        source = self.source(chain[0]) if chain else None
+        if source is None:
+            return None
+        rest = chain[1:]
+        while rest and source.is_package and rest[0] not in source.syntax.statements:
+            inner = self.source(f"{source.name}.{rest[0]}")
+            if inner is None:
+                break
+            # `from .solver import solver` in a package puts the function in the module's place.
+            targets = source.syntax.imports.get(rest[0], ())
+            is_hidden = any(len(target) > len(inner.chain) for target in targets)
+            if is_hidden and not (len(rest) > 1 and rest[1] in inner.syntax.statements):
+                break
+            source, rest = inner, rest[1:]
+        return source, rest
+
+    def users_of(self, source: Source) -> list[Source]:
+        """Return the loaded modules that may import one, judging by whether they spell its name."""
+        if source not in self._users:
+            package, own_name = source.chain[0], source.chain[-1]
+            # From outside, a package's modules are often reached through what the package exports.
+            self._users[source] = [
+                other
+                for other in self.loaded()
+                if (own_name if other.chain[0] == package else package).encode() in (other.text or b"")
+            ]
+        return self._users[source]
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Hold the lock for a long walk, and keep the garbage collector from slowing it.
+
+        Syntax trees are made of very many objects, all of which stay. Collections among them find nothing
+        to free, and would take as long as the walk itself.
+        """
+        with self.lock:
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            finally:
+                if was_collecting:
+                    gc.enable()
 
     def has_all(self, sources: Mapping[str, Source]) -> bool:
         return all(self._sources.get(name) is source for name, source in sources.items())

@@ -1,6 +1,5 @@
 """Finding a module's own function inside whatever its decorators have made of it."""
 
-import ast
 from collections.abc import Iterator
 from functools import cached_property, partial, partialmethod, singledispatchmethod
 from types import FunctionType, ModuleType
@@ -8,10 +7,10 @@ from typing import Any
 
 from callsheet._pickling.picklers import attributes_of
 from callsheet._pickling.places import CELL, Place, member
-from callsheet._usercode import provenance
+from callsheet._usercode import changers
 from callsheet._usercode.catalog import Source, catalog
 from callsheet._usercode.origins import home_of
-from callsheet._usercode.syntax import Function
+from callsheet._usercode.trees import Function, walk
 
 DESCRIPTORS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
@@ -46,8 +45,10 @@ def layers_of(source: Source, place: Place, value: Any) -> set[int]:
     statements = source.syntax.defining([*owners, name])
     if len(statements) == 1 and isinstance(only := statements[0], Function) and not only.decorator_list:
         return layers if len(layers) == 1 or name in _IMPLICITLY_WRAPPED else set()
-    is_defined = any(isinstance(node, Function) for statement in statements for node in ast.walk(statement))
-    return layers if is_defined and not provenance.is_replaced_elsewhere(source, place[1:]) else set()
+    is_defined = any(isinstance(each, Function) for each in statements) or any(
+        isinstance(node, Function) for statement in statements for node in walk(statement)
+    )
+    return layers if is_defined and not changers.is_replaced_elsewhere(source, place[1:]) else set()
 
 
 _IMPLICITLY_WRAPPED = ("__new__", "__init_subclass__", "__class_getitem__")

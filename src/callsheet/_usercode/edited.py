@@ -24,7 +24,7 @@ def keep_contents(source: Source, limit: int) -> None:
 def _can_be_kept(source: Source, name: str, value: object, limit: int) -> bool:
     if not callable(value):
         origin = origin_of(source, [name])
-        if origin.of_the_process or origin.environment:
+        if origin.of_the_process or origin.environment or origin.is_random:
             return False
     try:
         _pickled(source, {name: value}, limit)

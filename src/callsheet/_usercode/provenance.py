@@ -9,14 +9,16 @@ stay the worker's own unless some code is seen to assign them.
 import ast
 import copy
 import re
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from callsheet._pickling.bytecode import Chain
 from callsheet._pickling.places import CELL, Place
 from callsheet._usercode.catalog import Source, catalog
-from callsheet._usercode.origins import is_users
-from callsheet._usercode.syntax import Function, definitions_in
+from callsheet._usercode.changers import has_fields_assigned_elsewhere
+from callsheet._usercode.trees import Function, definitions_in, last_name, walk
 
 _CLOCK = re.compile(
     r"time\.(time|monotonic|perf_counter|process_time|strftime|localtime|gmtime|ctime|asctime)(_ns)?\b"
@@ -24,13 +26,18 @@ _CLOCK = re.compile(
 )
 _OF_THE_PROCESS = re.compile(
     r"os\.(getpid|getppid|uname|urandom|getcwd|cpu_count|process_cpu_count|sched_get\w+|open|pipe|fork)\b"
-    r"|(socket|platform|uuid|secrets|random|tempfile|psutil|subprocess|mpi4py|multiprocessing|horovod)\."
-    r"|numpy\.random\.|torch\.(cuda|xpu|mps|backends|distributed|accelerator|rand\w*|Generator|nn)\b"
+    r"|(socket|platform|uuid|secrets|tempfile|psutil|subprocess|mpi4py|multiprocessing|horovod)\."
+    r"|torch\.(cuda|xpu|mps|backends|distributed|accelerator)\b"
     r"|jax\.(\w*devices|process_\w+)|cupy\.|threading\.(get_\w+|current_thread|local)"
     r"|pathlib\.Path\.cwd|callsheet\.context|builtins\.(id|hash)$"
 )
+_RANDOM = re.compile(r"random\.|numpy\.random\.|torch\.(rand\w*|Generator|nn)\b")
 _ENVIRONMENT = re.compile(r"os\.(environ|getenv)")
 _CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+_MOST_STATEMENTS = 48
+
+_Code: TypeAlias = ast.stmt | ast.expr
+_as_run: weakref.WeakKeyDictionary[ast.ClassDef, ast.ClassDef] = weakref.WeakKeyDictionary()
 
 
 class Origin(NamedTuple):
@@ -40,28 +47,98 @@ class Origin(NamedTuple):
     """The variables that it may be read from."""
     inputs: frozenset[Place]
     """The globals of the user's modules that it is made from."""
+    is_random: bool = False
+    """It may have been drawn from a random generator, with or without a seed."""
 
 
 NO_ORIGIN = Origin(False, frozenset(), frozenset())
 
 
 def origin_of(source: Source, path: Sequence[str]) -> Origin:
-    return _trace(source, expressions_for(source, path), path[0] if len(path) == 1 else None)[0]
+    return _trace_of_variable(source, path).origin()
 
 
 def fields_of_the_process(source: Source, path: Sequence[str]) -> set[str]:
     """Return the attributes and keys of a variable that are computed from its process, and left so."""
     found = set()
-    for home, node in _trace(source, expressions_for(source, path), path[0] if len(path) == 1 else None)[1]:
-        for name, value in _named_values(node):
-            origin = _trace(home, [value], None)[0]
+    for home, code in _trace_of_variable(source, path).code:
+        for name, value in _named_values(code):
+            origin = _Trace(home, [value]).origin()
             if origin.of_the_process or origin.environment:
                 found.add(name)
     return {name for name in found if not has_fields_assigned_elsewhere(source, [name])}
 
 
+def _trace_of_variable(source: Source, path: Sequence[str]) -> "_Trace":
+    if len(path) == 1:
+        return _Trace(source, [], name=path[0])
+    return _Trace(source, expressions_for(source, path))
+
+
+class _Trace:
+    """The code that has a part in a value, nearest first, and the names that it uses in libraries.
+
+    The search ends after a number of statements. In a large package nearly everything leads to a clock in
+    the end, whereas a rank or a process id is read within a few steps of the variable that holds it.
+    """
+
+    def __init__(self, source: Source, nodes: Sequence[_Code], name: str | None = None) -> None:
+        self.code: list[tuple[Source, _Code]] = []
+        self._libraries: set[str] = set()
+        self._strings: set[str] = set()
+        self._seen: set[Place] = set()
+        self._names: deque[tuple[Source | None, Chain]] = deque([(source, (name,))] if name else [])
+        """Those still to follow. One without a source is a full name."""
+        for node in nodes:
+            self._add(source, node)
+        while self._names and len(self.code) < _MOST_STATEMENTS:
+            home, chain = self._names.popleft()
+            if home is None:
+                self._follow_import(chain)
+            else:
+                self._follow(home, chain)
+
+    def origin(self) -> Origin:
+        libraries = self._libraries
+        reads_environment = any(map(_ENVIRONMENT.match, libraries))
+        # Any of the code's strings may be the name of the environment variable.
+        names = frozenset(filter(str.isidentifier, self._strings) if reads_environment else ())
+        varies = any(_CLOCK.match(name) or _OF_THE_PROCESS.match(name) for name in libraries)
+        is_random = any(map(_RANDOM.match, libraries))
+        return Origin(varies or (reads_environment and not names), names, frozenset(self._seen), is_random)
+
+    def _add(self, source: Source, node: _Code) -> None:
+        self.code.append((source, node))
+        uses = source.syntax.uses(_as_run_at_import(node))
+        self._strings |= uses.strings
+        self._names += [(source, chain) for chain in uses.globals]
+        self._names += [(None, source.syntax.absolute(found)) for found in uses.imports]
+
+    def _follow(self, source: Source, chain: Chain) -> None:
+        syntax, name = source.syntax, chain[0]
+        if (source.name, *chain) in self._seen:
+            return
+        if (source.name, name) not in self._seen:
+            for statement in syntax.statements.get(name, ()):
+                self._add(source, statement)
+        self._seen.update([(source.name, name), (source.name, *chain)])
+        targets = [(*target, *chain[1:]) for target in syntax.imports.get(name, ())]
+        if not targets and name not in syntax.statements:
+            self._libraries.add(f"builtins.{name}")
+            targets = [(*module, *chain) for module in source.star_imports_with(name)]
+        # At the front, since an import is no step away from the value.
+        self._names.extendleft((None, target) for target in targets)
+
+    def _follow_import(self, chain: Chain) -> None:
+        if (found := catalog.split(chain)) is None:
+            self._libraries.add(".".join(chain))
+        elif found[1]:
+            self._follow(*found)
+
+
 def _named_values(code: ast.AST) -> Iterator[tuple[str, ast.expr]]:
-    for node in ast.walk(code):
+    """Yield each key, keyword, variable and attribute to which the code gives a value, with that value."""
+    for node in walk(code):
         match node:
             case ast.Dict(keys, values):
                 pairs = zip(keys, values, strict=True)
@@ -74,28 +151,7 @@ def _named_values(code: ast.AST) -> Iterator[tuple[str, ast.expr]]:
                 yield name, value
 
 
-def _trace(
-    source: Source, nodes: Sequence[ast.stmt | ast.expr], name: str | None
-) -> tuple[Origin, list[tuple[Source, ast.stmt | ast.expr]]]:
-    """Return the origin of some code's value, and all the code that has a part in it."""
-    libraries: set[str] = set()
-    words: set[str] = set()
-    seen: set[Place] = set()
-    work = [(source, node) for node in nodes] if name is None else _follow(source, (name,), seen, libraries)
-    for home, node in work:  # grows as names lead to other statements
-        uses = home.syntax.uses(_as_run_at_import(node))
-        words |= uses.strings
-        for chain in uses.globals:
-            work += _follow(home, chain, seen, libraries)
-        for found in uses.imports:
-            work += _follow_import(home.syntax.absolute(found), seen, libraries)
-    reads_environment = any(map(_ENVIRONMENT.match, libraries))
-    names = frozenset(filter(str.isidentifier, words) if reads_environment else ())
-    varies = any(_CLOCK.match(name) or _OF_THE_PROCESS.match(name) for name in libraries)
-    return Origin(varies or (reads_environment and not names), names, frozenset(seen)), work
-
-
-def expressions_for(source: Source, path: Sequence[str]) -> list[ast.stmt | ast.expr]:
+def expressions_for(source: Source, path: Sequence[str]) -> list[_Code]:
     """Return the code that computes a variable. For a part of a function, that is its signature."""
     for end in range(len(path), 0, -1):
         statements = source.syntax.defining(path[:end])
@@ -117,7 +173,7 @@ def is_clock(source: Source, name: str) -> bool:
     """Whether a global is nothing but a reading of the clock."""
     values = [each.value if isinstance(each, ast.Assign) else None for each in source.syntax.defining([name])]
     for value in values:
-        if not isinstance(value, ast.Call):
+        if not isinstance(value, ast.Call) or _is_given_a_time(value):
             return False
         chains = source.syntax.uses(value).globals
         if len(chains) != 1 or not any(_CLOCK.match(".".join(c)) for c in source.syntax.resolve(chains[0])):
@@ -125,118 +181,29 @@ def is_clock(source: Source, name: str) -> bool:
     return bool(values)
 
 
-def is_assigned_elsewhere(source: Source, path: Sequence[str], by_calls: bool = True) -> bool:
-    """Whether other code changes a variable, or with `by_calls`, calls a function of its module that does."""
-    module = tuple(source.name.split("."))
-    target = (*module, *path)
-    writers = source.syntax.writers.get(path[0], set()) if by_calls else set()
-    for other in _mentioning(source, [path[-1], *writers]):
-        if any(chain[: len(target)] == target for chain in other.syntax.changed_elsewhere):
-            return True
-        if any(chain[:-1] == module and chain[-1] in writers for chain in other.syntax.called_elsewhere):
-            return True
-    return False
+def _is_given_a_time(call: ast.Call) -> bool:
+    """Whether it only converts a time that it is given, as `time.gmtime(0)` does."""
+    name = last_name(call.func)
+    if name == "strftime":
+        return len(call.args) > 1
+    return name in ("localtime", "gmtime", "ctime", "asctime") and bool(call.args)
 
 
-def is_replaced_elsewhere(source: Source, path: Sequence[str]) -> bool:
-    target = (*source.name.split("."), *path)
-    return any(target in other.syntax.assigned_elsewhere for other in _mentioning(source, path[-1:]))
-
-
-def is_filled_by_imports(source: Source, name: str) -> bool:
-    """Whether other modules change a global as they are imported, as they do in a worker too."""
-    ways = {name, *source.syntax.writers.get(name, ())}
-    chains = {(*source.name.split("."), way) for way in ways}
-    others = (other for other in _mentioning(source, sorted(ways)) if other.name != "__main__")
-    length = source.name.count(".") + 2
-    return any(chain[:length] in chains for other in others for chain, _ in other.syntax.reaching_out)
-
-
-def may_precede_imports(place: Place) -> bool:
-    """Whether the script may have changed a variable before it imported some module of the user's."""
-    syntax, module = catalog.script().syntax, tuple(place[0].split("."))
-    changes = [each.lineno for chain, each in syntax.reaching_out if chain[: len(module)] == module]
-    for node in ast.walk(syntax.tree):
-        if isinstance(node, ast.Import | ast.ImportFrom) and (
-            node not in syntax.tree.body or (changes and node.lineno > min(changes))
-        ):
-            names = [node.module or ""] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
-            if any(is_users(name) and name != place[0] for name in names):
-                return True
-    return False
-
-
-def has_fields_assigned_elsewhere(source: Source, fields: Sequence[str]) -> bool:
-    """Whether other code assigns an attribute or key of these names, on whatever object."""
-    return any(not other.syntax.stored_fields.isdisjoint(fields) for other in _mentioning(source, fields))
-
-
-def split(chain: Chain) -> tuple[Source, Chain] | None:
-    """Return the user's module in which a full name lies, and the rest of the name."""
-    source = catalog.source(chain[0]) if chain else None
-    if source is None:
-        return None
-    rest = chain[1:]
-    while rest and source.is_package and rest[0] not in source.syntax.statements:
-        inner = catalog.source(f"{source.name}.{rest[0]}")
-        # `from .solver import solver` in a package puts the function in the module's place.
-        hidden = any(
-            len(each) > source.name.count(".") + 2 for each in source.syntax.imports.get(rest[0], ())
-        )
-        if inner is None or (hidden and not (len(rest) > 1 and rest[1] in inner.syntax.statements)):
-            break
-        source, rest = inner, rest[1:]
-    return source, rest
-
-
-def _mentioning(source: Source, words: Sequence[str]) -> Iterator[Source]:
-    """Only these are worth parsing."""
-    encoded = [word.encode(errors="replace") for word in words]
-    for other in (catalog.script(), *catalog.loaded()):
-        if other is not source and other.text and any(word in other.text for word in encoded):
-            yield other
-
-
-def _follow(
-    source: Source, chain: Chain, seen: set[Place], libraries: set[str]
-) -> list[tuple[Source, ast.stmt | ast.expr]]:
-    syntax, name = source.syntax, chain[0]
-    targets = [(*target, *chain[1:]) for target in syntax.imports.get(name, ())]
-    if not targets and name not in syntax.statements:
-        libraries.add(f"builtins.{name}")
-        targets = [(*module, *chain) for module in syntax.star_imports]
-    found: list[tuple[Source, ast.stmt | ast.expr]] = []
-    if (source.name, *chain) not in seen:
-        if (source.name, name) not in seen:
-            found += [(source, statement) for statement in syntax.statements.get(name, ())]
-        seen.update([(source.name, name), (source.name, *chain)])
-        found += [each for target in targets for each in _follow_import(target, seen, libraries)]
-    return found
-
-
-def _follow_import(
-    chain: Chain, seen: set[Place], libraries: set[str]
-) -> list[tuple[Source, ast.stmt | ast.expr]]:
-    if (found := split(chain)) is None:
-        libraries.add(".".join(chain))
-    return _follow(*found, seen, libraries) if found and found[1] else []
-
-
-def _as_run_at_import(node: ast.stmt | ast.expr) -> ast.stmt | ast.expr:
+def _as_run_at_import(node: _Code) -> _Code:
     """Of a class's methods only those count that make an instance, or a timer in any would taint it."""
     if not isinstance(node, ast.ClassDef):
         return node
-    if not hasattr(node, "reduced"):
+    if node not in _as_run:
         methods = {each.name: each for each in node.body if isinstance(each, Function)}
         wanted = [name for name in methods if name in _CONSTRUCTORS or _is_factory(methods[name])]
         for name in wanted:  # grows by the methods that those call
-            called = {each.attr for each in ast.walk(methods[name]) if isinstance(each, ast.Attribute)}
+            called = {each.attr for each in walk(methods[name]) if isinstance(each, ast.Attribute)}
             wanted += sorted((called & methods.keys()) - set(wanted))
         reduced = copy.copy(node)
         kept = [each for each in node.body if not isinstance(each, Function) or each.name in wanted]
         reduced.body = kept or [ast.copy_location(ast.Pass(), node)]
-        vars(node)["reduced"] = reduced
-    return vars(node)["reduced"]  # type: ignore[no-any-return]
+        _as_run[node] = reduced
+    return _as_run[node]
 
 
 def _is_factory(method: Function) -> bool:

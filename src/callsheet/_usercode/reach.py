@@ -22,7 +22,7 @@ from callsheet._pickling.bytecode import Chain, Uses, uses_of
 from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.picklers import PROTOCOL, attributes_of, is_dispatcher
 from callsheet._pickling.places import CELL, REGISTRY, Absent, Place, member
-from callsheet._usercode import provenance, statements
+from callsheet._usercode import changers, statements
 from callsheet._usercode.catalog import Source, catalog, stamp_of
 from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
 from callsheet._usercode.discovery import ANY_MODULE, roots_of
@@ -38,6 +38,7 @@ from callsheet._usercode.variables import (
 )
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
+_LARGEST_PACKAGE_WALKED = 250_000  # bytes of source
 
 
 class Reach:
@@ -53,6 +54,8 @@ class Reach:
         """The functions of modules whose text is no longer the one that was imported."""
         self.libraries: set[str] = set()
         self.imports_by_name = False
+        self.whole_packages: dict[str, list[Source]] = {}
+        """The large packages into which an import by a computed name may lead."""
         self.uses: list[Uses] = []
         self.caches: defaultdict[Place, list[Place]] = defaultdict(list)
         """The globals that may keep results in a worker, each with the caches in it that can be emptied."""
@@ -60,7 +63,7 @@ class Reach:
         """Between globals."""
         self._settings = settings
         self._work: list[tuple[Place, Chain]] = [((), root) for root in roots]
-        with catalog.lock:
+        with catalog.at_work():
             if self._work:
                 self._catch_up()
                 self._walk()
@@ -90,9 +93,7 @@ class Reach:
     def _follow(self, chain: Chain) -> list[Place]:
         """Return the globals that a full name leads to at once."""
         if chain == ANY_MODULE:
-            self.imports_by_name = True
-            self.guard.length(sys.modules)
-            return [place for each in catalog.loaded() for place in self._follow(tuple(each.name.split(".")))]
+            return self._follow_any_module()
         name, rest = chain[0], chain[1:]
         reached: list[Place] = []
         while True:
@@ -122,6 +123,30 @@ class Reach:
                     return reached
             name, rest = inner, rest[1:]
 
+    def _follow_any_module(self) -> list[Place]:
+        """Follow an import whose name is computed, which may lead into any module that is loaded.
+
+        Walking all of a large package would hold `spawn` up for minutes. Such a package counts by its text
+        instead, and of its state only what the script and the small packages are seen to change travels.
+        """
+        self.imports_by_name = True
+        self.guard.length(sys.modules)
+        packages: defaultdict[str, list[Source]] = defaultdict(list)
+        for source in catalog.loaded():
+            packages[source.chain[0]].append(source)
+        small: list[Source] = []
+        for name, sources in packages.items():
+            if sum(len(source.text or b"") for source in sources) > _LARGEST_PACKAGE_WALKED:
+                self.whole_packages[name] = sources
+            else:
+                small += sources
+        chains = [source.chain for source in small]
+        for source in (catalog.script(), *small):
+            if source.mentions(self.whole_packages):
+                seen = source.changes.changed | set(filter(_is_a_writer, source.changes.called))
+                chains += sorted(chain for chain in seen if chain[0] in self.whole_packages)
+        return [place for chain in chains for place in self._follow(chain)]
+
     def _members(self, source: Source) -> dict[str, Any]:
         members = attributes_of(sys.modules[source.name])
         if source.name not in self.sources:
@@ -140,7 +165,7 @@ class Reach:
         self.unloaded.append(chain)
         self.uses += found.uses
         # A worker imports it once, and what it computes then may depend on what the application has set.
-        place = (provenance.split(chain)[0].name, "__name__")  # type: ignore[index]
+        place = (catalog.split(chain)[0].name, "__name__")  # type: ignore[index]
         self.caches.setdefault(place, [])
         self._go_on(place, found.beyond)
         return place
@@ -183,7 +208,9 @@ class Reach:
                     self._part(source, (*place, name, "__defaults__"), value)
             else:
                 self._attribute(source, (*place, name), cls)
-        if any(source.caches.values()):  # its instances may have tables of their own
+        if any(
+            cache.is_table for cache in source.syntax.caches.values()
+        ):  # its instances may have tables of their own
             self.caches.setdefault(place[:2], [])
 
     def _layer(self, source: Source, place: Place, layer: Any, layers: set[int]) -> None:
@@ -265,16 +292,18 @@ class Reach:
         self.guard.equal(partial(_pickled, variable, self._settings.module_state_bytes))
 
     def _reconsider(self) -> None:
-        """What is too large to compare, or cannot be pickled, may be made from what was changed."""
+        """A variable that is not compared may have been made from one that was changed, such as a seed."""
         changed = [each for each in self.variables.values() if each.standing is Standing.CHANGED]
         for variable in list(self.variables.values()):
-            if not variable.trouble or variable.standing is Standing.STRANDED:
+            is_drawn = variable.standing is Standing.OWN and variable.origin.is_random
+            is_drawn = is_drawn and not variable.origin.of_the_process
+            if not (variable.trouble or is_drawn) or variable.standing is Standing.STRANDED:
                 continue
             source = self.sources[variable.place[0]]
             causes = [each for each in changed if each.place[:2] in variable.origin.inputs]
             if (source.contents is not None and variable.standing is Standing.LARGE) or any(
                 each.value is variable.value
-                or (each.place[0] != source.name and provenance.may_precede_imports(each.place))
+                or (each.place[0] != source.name and changers.may_precede_imports(each.place))
                 for each in causes
             ):
                 self._variable(source, variable.place, variable.value, changed=True)
@@ -282,6 +311,14 @@ class Reach:
 
 def _pickled(variable: Variable, limit: int) -> bytes:
     return pickle_variables([variable], limit)[0]
+
+
+def _is_a_writer(function: Chain) -> bool:
+    """Whether a full name is that of a function which may change a global of its module."""
+    if (found := catalog.split(function)) is None or not found[1]:
+        return False
+    source, (name, *_) = found
+    return any(name in writers for writers in source.syntax.writers.values())
 
 
 def _full_name(cls: type) -> Chain:
@@ -325,4 +362,4 @@ def _is_made_by_a_library(source: Source, place: Place, cls: type, value: Any) -
         )
         if _is_dunder(name):
             return True
-    return machinery and not provenance.is_replaced_elsewhere(source, place[1:])
+    return machinery and not changers.is_replaced_elsewhere(source, place[1:])

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 
 from callsheet._pickling.bytecode import Chain, Uses
 from callsheet._pickling.places import Place
-from callsheet._usercode.catalog import Source
+from callsheet._usercode.catalog import Source, catalog
 from callsheet._usercode.discovery import ANY_MODULE
-from callsheet._usercode.provenance import split
 
 AT_IMPORT = "(what it does as it is imported)"
 
@@ -40,7 +39,7 @@ def follow(chains: Iterable[Chain], enters: Callable[[Source], bool] = lambda _:
             if (chain := work.pop()) in seen or not chain:
                 continue
             seen.add(chain)
-            located = split(chain)
+            located = catalog.split(chain)
             if located is None or not enters(located[0]):
                 found.beyond[chain] = None
                 continue
@@ -61,7 +60,8 @@ def follow(chains: Iterable[Chain], enters: Callable[[Source], bool] = lambda _:
                 found.imports[source.name, name] = syntax.imports[name]
                 work += [(*target, *rest[1:]) for target in syntax.imports[name]]
             if name not in syntax.statements and name not in syntax.imports and not name.startswith("__"):
-                work += [(*target, *rest) for target in syntax.star_imports] + [(*module, "__getattr__")]
+                work += [(*target, *rest) for target in source.star_imports_with(name)]
+                work.append((*module, "__getattr__"))
         for place, home, statement in list(_registrations(found)):
             add(place, home, statement)
     return found
@@ -83,7 +83,7 @@ def _also_imported(source: Source) -> Iterator[Chain]:
     if source.spec is None:
         *packages, _ = source.name.split(".")
         for chain in (*source.syntax.imported, tuple(packages)):
-            if (located := split(chain)) and located[0].spec is None:
+            if (located := catalog.split(chain)) and located[0].spec is None:
                 yield (*located[0].name.split("."), "__name__")
 
 
@@ -91,7 +91,7 @@ def _registrations(found: Followed) -> Iterator[tuple[Place, Source, ast.stmt]]:
     """Yield the statements by which modules that are not loaded change what was reached in others."""
     for home in (each for each in found.sources.values() if each.spec is None):
         for chain, statement in home.syntax.reaching_out:
-            if (located := split(chain)) and located[1]:
+            if (located := catalog.split(chain)) and located[1]:
                 target, (name, *_) = located
                 written = [each for each, writers in target.syntax.writers.items() if name in writers]
                 for place in ((target.name, each) for each in (name, *written)):

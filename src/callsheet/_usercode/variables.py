@@ -6,25 +6,22 @@ knowledge of who changed what, so aliases and helpers cannot hide a change.
 
 import ast
 import enum
-import marshal
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from callsheet._model.settings import Settings
-from callsheet._pickling.bytecode import Chain
-from callsheet._pickling.picklers import PROTOCOL, CappedFile, TooLarge, attributes_of
+from callsheet._pickling.picklers import PROTOCOL, CappedFile, TooLarge, attributes_of, is_wrapper
 from callsheet._pickling.places import CELL, Absent, Place
-from callsheet._usercode import provenance
+from callsheet._usercode import changers, provenance
 from callsheet._usercode.catalog import Source
-from callsheet._usercode.discovery import Findings, OutboundPickler
+from callsheet._usercode.discovery import Findings, OutboundPickler, has_identity
+from callsheet._usercode.literals import NotLiteral, evaluate, is_literally
 from callsheet._usercode.origins import is_users
 from callsheet._usercode.provenance import NO_ORIGIN, Origin
-from callsheet._usercode.syntax import Function, NotLiteral, definitions_in, evaluate
+from callsheet._usercode.trees import Function, definitions_in
 
 _MOST_FIELDS = 256
 
@@ -58,13 +55,18 @@ class Variable:
 
 
 def is_cache(source: Source, place: Place, value: object) -> bool:
+    """Whether a variable only remembers results, which nobody has changed since."""
     name = place[-1].removeprefix(CELL)
-    if source.text is None or name.encode() not in source.text or name not in source.caches:
+    if _is_defined_as(value, name) or not source.mentions([name]):
+        return False  # which spares searching the file for caches
+    if (cache := source.syntax.caches.get(name)) is None:
         return False
-    if source.caches[name]:
-        return not provenance.is_assigned_elsewhere(source, place[1:], by_calls=False)
+    if any(changers.are_results_changed(source, filler) for filler in cache.fillers):
+        return False
+    if cache.is_table:
+        return not changers.is_assigned_elsewhere(source, place[1:], by_calls=False)
     # What is built on first use may be a settings object, which other code then changes.
-    return not provenance.has_fields_assigned_elsewhere(source, [name, *_fields(value)])
+    return not changers.has_fields_assigned_elsewhere(source, [name, *_fields(value)])
 
 
 def starts_empty(source: Source, place: Place) -> bool:
@@ -72,55 +74,82 @@ def starts_empty(source: Source, place: Place) -> bool:
     try:
         return source.syntax.literal(place[1:]) == {}
     except NotLiteral:
-        return place[-1].startswith(CELL) and source.caches[place[-1].removeprefix(CELL)]
+        return place[-1].startswith(CELL) and source.has_table(place[-1].removeprefix(CELL))
 
 
 def examine(source: Source, place: Place, value: Any, settings: Settings, changed: bool = False) -> Variable:
-    path, made = place[1:], partial(Variable, place, value)
-    assigned = partial(provenance.is_assigned_elsewhere, source, path)
+    """Decide a variable's standing. `changed` says that the caller already knows it to have been changed."""
+    path = place[1:]
     if value is Absent:
-        deleted = bool(source.syntax.defining(path)) and assigned()
-        return (
-            _carried(made(Standing.CHANGED), settings.module_state_bytes)
-            if deleted
-            else made(Standing.AS_WRITTEN)
-        )
+        if source.syntax.defining(path) and changers.is_assigned_elsewhere(source, path):  # it was deleted
+            return carried(place, value, settings)
+        return Variable(place, value, Standing.AS_WRITTEN)
+
     targets = source.syntax.imports.get(path[0], []) if len(path) == 1 else []
-    is_alias = any(_loaded(target) is value for target in targets)
+    is_alias = any(changers.loaded(target) is value for target in targets)
     if is_alias and (isinstance(value, ModuleType) or not any(is_users(target[0]) for target in targets)):
-        return made(Standing.AS_WRITTEN)
+        return Variable(place, value, Standing.AS_WRITTEN)
+
     try:
         if is_literally(_literal(source, path), value) and source.contents is None:
-            return made(Standing.AS_WRITTEN)
-        changed = changed or not provenance.is_filled_by_imports(source, path[0])
+            return Variable(place, value, Standing.AS_WRITTEN)
+        changed = changed or not changers.is_filled_by_imports(source, path[0])
     except NotLiteral:
         changed = changed or _is_new(source, path) or source.was_rebound(path, value)
-    origin = provenance.origin_of(source, path)
-    variable = _carried(made(Standing.COMPARED, origin, is_alias=is_alias), settings.module_compare_bytes)
-    is_small = not variable.trouble
-    if origin.of_the_process or origin.environment or not is_small:
-        fields = _fields(value) if is_small else []
-        changed = changed or assigned() or provenance.has_fields_assigned_elsewhere(source, fields)
-        changed = changed or (not is_small and source.has_grown(path, value))
-        own = provenance.fields_of_the_process(source, path) if changed else set()
-        variable.own_fields = tuple(name for name in _fields(value) if name in own)
-    if is_small:
-        source.small[path] = id(value)
-    return _settled(variable, changed, settings)
+
+    variable = Variable(place, value, Standing.COMPARED, is_alias=is_alias)
+    _pickle(variable, settings.module_compare_bytes)
+    # What a module imports is examined where it is made, and a function belongs to no process.
+    if not (is_alias and (isinstance(value, FunctionType | type) or is_wrapper(value))):
+        variable.origin = provenance.origin_of(source, path)
+    is_own = _is_the_workers_own(variable)
+    if is_own or variable.origin.environment or variable.trouble:
+        changed = changed or _is_seen_to_change(source, variable)
+        if changed:
+            own = provenance.fields_of_the_process(source, path)
+            variable.own_fields = tuple(name for name in _fields(value) if name in own)
+    if not variable.trouble:
+        source.note_small(path, value)
+
+    if changed:
+        if variable.standing is Standing.LARGE:
+            _pickle(variable, settings.module_state_bytes)
+        variable.standing = Standing.STRANDED if variable.trouble else Standing.CHANGED
+    elif is_own:
+        variable.standing = Standing.OWN
+    return variable
 
 
-def is_literally(literal: object, value: object) -> bool:
-    """Unlike `==`, this tells 1 from 1.0, and minds the order of a dictionary."""
-    if type(literal) is not type(value):
-        return False
-    if isinstance(literal, set) and isinstance(value, set):
-        return literal == value and sorted(map(repr, literal)) == sorted(map(repr, value))
-    if isinstance(literal, list | tuple | dict) and len(literal) != len(value):  # type: ignore[arg-type]
-        return False
-    try:
-        return marshal.dumps(literal, 2) == marshal.dumps(value, 2)  # type: ignore[arg-type]
-    except ValueError:
-        return False  # it holds more than literals
+def carried(place: Place, value: object, settings: Settings) -> Variable:
+    """Return a variable that is known to have been changed, and so travels if it can."""
+    variable = Variable(place, value, Standing.CHANGED)
+    _pickle(variable, settings.module_state_bytes)
+    if variable.trouble:
+        variable.standing = Standing.STRANDED
+    return variable
+
+
+def _is_the_workers_own(variable: Variable) -> bool:
+    """Whether it would be wrong to give a worker the application's value, unless that was set on purpose."""
+    if variable.origin.of_the_process:
+        return True
+    # A random number or a generator may be meant to differ between processes. Random data, such as a
+    # model's first weights, is there to be changed, and a plain call would see the application's.
+    is_data = has_identity(variable.value) and not variable.findings.generators
+    return variable.origin.is_random and (bool(variable.trouble) or not is_data)
+
+
+def _is_seen_to_change(source: Source, variable: Variable) -> bool:
+    """Look for evidence in the user's code, since comparing the variable's contents cannot tell."""
+    path, value = variable.place[1:], variable.value
+    if variable.trouble:
+        if source.has_grown(path, value):
+            return True
+    elif changers.has_fields_assigned_elsewhere(source, _fields(value)):
+        return True
+    if changers.is_assigned_elsewhere(source, path):
+        return True
+    return len(path) == 1 and has_identity(value) and changers.is_changed_indirectly(source, path[0])
 
 
 def pickle_variables(variables: Sequence[Variable], limit: int) -> tuple[bytes, Findings]:
@@ -135,7 +164,8 @@ def pickle_variables(variables: Sequence[Variable], limit: int) -> tuple[bytes, 
     return file.getvalue(), findings
 
 
-def _carried(variable: Variable, limit: int) -> Variable:
+def _pickle(variable: Variable, limit: int) -> None:
+    """Give a variable its pickle, or else the reason why it has none."""
     try:
         variable.pickled, variable.findings = pickle_variables([variable], limit)
     except TooLarge:
@@ -146,17 +176,6 @@ def _carried(variable: Variable, limit: int) -> Variable:
         variable.standing = Standing.OWN
     else:
         variable.trouble = ""
-    return variable
-
-
-def _settled(variable: Variable, changed: bool, settings: Settings) -> Variable:
-    if changed:
-        if variable.standing is Standing.LARGE:
-            _carried(variable, settings.module_state_bytes)
-        variable.standing = Standing.STRANDED if variable.trouble else Standing.CHANGED
-    elif variable.origin.of_the_process:
-        variable.standing = Standing.OWN
-    return variable
 
 
 def _literal(source: Source, path: Sequence[str]) -> object:
@@ -180,11 +199,8 @@ def _is_new(source: Source, path: Sequence[str]) -> bool:
     return not (known or makes_names)
 
 
-def _loaded(chain: Chain) -> object:
-    found: object = sys.modules.get(chain[0], Absent)
-    for at, name in enumerate(chain[1:], 2):
-        found = attributes_of(found).get(name, sys.modules.get(".".join(chain[:at]), Absent))
-    return found
+def _is_defined_as(value: object, name: str) -> bool:
+    return isinstance(value, FunctionType | type | ModuleType) and value.__name__ == name
 
 
 def _fields(value: object) -> list[str]:

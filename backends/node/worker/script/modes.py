@@ -15,11 +15,11 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from callsheet._pickling.guards import Guard
+from callsheet._pickling.known_modes import MODES
 from callsheet._pickling.modes import (
     FILTERS,
     HANDLER,
     LEVEL,
-    MODES,
     default_level,
     guard_modes,
     loaded_modes,

@@ -39,7 +39,7 @@ _large: weakref.WeakKeyDictionary[Source, dict[Place, tuple[object, str]]] = wea
 def parts_of(reach: Reach, with_docstrings: bool) -> Parts:
     known = _described.setdefault(reach, {})
     if with_docstrings not in known:
-        with catalog.lock:
+        with catalog.at_work():
             known[with_docstrings] = _describe(reach, with_docstrings)
     return known[with_docstrings]
 
@@ -62,6 +62,9 @@ def _describe(reach: Reach, with_docstrings: bool) -> Parts:
         if source.path is not None and not source.path.endswith(".py"):  # compiled, and so known only whole
             with open(source.path, "rb") as file:
                 parts.code[source.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    for name, sources in reach.whole_packages.items():
+        texts = [source.text or b"" for source in sorted(sources, key=lambda source: source.name)]
+        parts.code[f"{name} (any of its files)"] = hashlib.sha256(b"\0".join(texts)).hexdigest()
     for place, code in reach.edited_code.items():
         parts.code[f"{label(place)} (as it was imported)"] = of_bytecode(code)
     for place, variable in sorted(reach.variables.items()):

@@ -12,6 +12,7 @@ from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.modes import current_modes
 from callsheet._record.fingerprint.digests import of_options, of_text, repr_says_all
 from callsheet._record.fingerprint.modules import Parts, parts_of
+from callsheet._record.fingerprint.process import read_from_the_process
 from callsheet._record.fingerprint.values import AS_WRITTEN, Describer
 from callsheet._usercode.carrying import CarriedStateCache
 from callsheet._usercode.catalog import catalog
@@ -81,8 +82,8 @@ class Described(NamedTuple):
 
 
 class Fingerprinter:
-    def __init__(self, cargoes: CarriedStateCache) -> None:
-        self._cargoes = cargoes
+    def __init__(self, states: CarriedStateCache) -> None:
+        self._states = states
         self._initializer: Fingerprint | None = None
         self._functions: dict[int, tuple[Guard, object, Described, Fingerprint]] = {}
 
@@ -142,7 +143,7 @@ class Fingerprinter:
     def _described(self, describer: Describer, digest: str, guard: Guard | None = None) -> Described:
         if not (describer.code or describer.roots):
             return Described(digest)
-        reach = self._cargoes.get(describer.roots).reach
+        reach = self._states.get(describer.roots).reach
         if guard is not None:
             guard.include(reach.guard)
         in_modules = parts_of(reach, describer.reads_docstrings)
@@ -155,6 +156,7 @@ class Fingerprinter:
             for name, each in describer.variables.items()
             if each != AS_WRITTEN or name not in in_modules.variables
         }
+        own |= read_from_the_process([*describer.uses, *reach.uses], guard or Guard())
         variables = Table(in_modules.variables).with_more(own)
         return Described(
             digest, Parts(code.entries, variables.entries, in_modules.libraries), reach.imports_by_name

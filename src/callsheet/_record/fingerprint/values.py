@@ -10,10 +10,12 @@ value's own digest. That division lets `version=` stand in for the first and for
 """
 
 import copyreg
+import dataclasses
 import enum
 import hashlib
 import logging
 import marshal
+import re
 import sys
 import weakref
 from _thread import LockType, RLock
@@ -27,7 +29,7 @@ import cloudpickle
 
 from callsheet._model.reference import TaskReference
 from callsheet._pickling import singletons
-from callsheet._pickling.bytecode import Chain, uses_of
+from callsheet._pickling.bytecode import Chain, Uses, uses_of
 from callsheet._pickling.picklers import attributes_of, find_by_name, globals_of, is_dispatcher, is_wrapper
 from callsheet._pickling.places import Absent
 from callsheet._record.fingerprint.arrays import parts_of_array
@@ -36,9 +38,9 @@ from callsheet._usercode import provenance
 from callsheet._usercode.catalog import Source, catalog
 from callsheet._usercode.definitions import DESCRIPTORS
 from callsheet._usercode.discovery import closure_of, has_identity, needs_its_module, roots_of
+from callsheet._usercode.literals import NotLiteral, is_literally
 from callsheet._usercode.origins import home_of, is_users
-from callsheet._usercode.syntax import NotLiteral
-from callsheet._usercode.variables import is_cache, is_literally
+from callsheet._usercode.variables import is_cache
 
 AS_WRITTEN = "as written"
 """In place of the digest of a variable that has no value but what the code gives it."""
@@ -59,6 +61,7 @@ _NOT_OF_A_CLASS = frozenset(
     | {"__signature__", "_value2member_map_", "_member_map_", "_unhashable_values_", "_hashable_values_"}
 )
 _COMPILED_BY_PYDANTIC = ("core_schema__", "validator__", "serializer__", "namespace__", "handlers__")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _Table = dict[str, str]
 
 
@@ -70,6 +73,7 @@ class Describer:
         self.variables: _Table = {}
         self.docstrings: _Table = {}
         self.reads_docstrings = False
+        self.uses: list[Uses] = []
         self.roots: set[Chain] = set()
         self.binds_to_modules = False
         self.unnamed: Collection[tuple[str, str]] = ()
@@ -139,7 +143,7 @@ class Describer:
             self._note(self.variables, label, data or AS_WRITTEN)
             return
         digest = self._of_variable(label, value)
-        is_code = isinstance(value, ModuleType) or path[-1].endswith("_") or _is_literal(source, path, value)
+        is_code = isinstance(value, ModuleType) or _is_special(path[-1]) or _is_literal(source, path, value)
         if is_code:
             self._note(self.code, label, digest)
         self._note(self.variables, label, AS_WRITTEN if is_code else digest)
@@ -166,10 +170,7 @@ class Describer:
         if issubclass(kind, TaskReference):
             return _hashed(b"handle", [b"%d" % self._handles[value]])
         if isinstance(value, FunctionType | type) or is_wrapper(value):
-            own_code = self._label is None and isinstance(value, FunctionType) and not _is_library(value)
-            # A function that is an argument is that argument, whatever the `version`.
-            code = of_bytecode(value.__code__).encode() if own_code else b""
-            return _hashed(b"definition", [self._identity(value), self._bound_to(value), code])
+            return self._of_definition(value)
         if (met := self._met.get(id(value))) is not None:
             return met[1]
         # Met again, it is known by its position: a task can tell one list from two equal ones.
@@ -182,6 +183,17 @@ class Describer:
             for key in list(islice(reversed(self._met), len(self._met) - count + 1)):
                 del self._met[key]
         return digest
+
+    def _of_definition(self, value: Any) -> bytes:
+        code = ""
+        if isinstance(value, FunctionType) and not _is_library(value):
+            if self._label is None:
+                # A function that is an argument is that argument, whatever the `version`.
+                code = of_bytecode(value.__code__)
+            elif id(value) in self._definitions and value.__name__ == "<lambda>":
+                # Its code has been noted already, but its name does not say which of the lambdas it is.
+                self._note(self.code, self._label, of_bytecode(value.__code__))
+        return _hashed(b"definition", [self._identity(value), self._bound_to(value), code.encode()])
 
     def _of_container(self, value: Any) -> bytes:
         kind = type(value)
@@ -234,12 +246,8 @@ class Describer:
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if isinstance(value, set | frozenset) and arguments == (list(value),):
             arguments = (frozenset(value),)
-        if (
-            isinstance(state, dict)
-            and (source := _source_of(kind.__module__))
-            and any(source.caches.values())
-        ):
-            state = {name: each for name, each in state.items() if not source.caches.get(name)}
+        if isinstance(state, dict) and (source := _source_of(kind.__module__)):
+            state = {name: each for name, each in state.items() if not source.has_table(name)}
         maker = None if make is copyreg.__newobj__ else make  # type: ignore[attr-defined]
         return self._digest((kind, maker, arguments, state, tuple(items or ()), tuple(pairs or ())))
 
@@ -316,7 +324,7 @@ class Describer:
                 data.append(self._bound_to(value))
             elif isinstance(value, ModuleType):
                 data.append(self._named("module", value.__name__))  # `roots_of` has told what is used of it
-            elif not (name.startswith("__") or (source and source.text and source.caches.get(name))):
+            elif not (name.startswith("__") or (source and source.has_table(name))):
                 data.append(_hashed(name.encode(), [self._of_held(value, label, name)]))
         return data
 
@@ -334,6 +342,10 @@ class Describer:
         self._note(self.code, label, of_bytecode(fn.__code__))
         self._note(self.code, label, self._digest((fn.__defaults__, fn.__kwdefaults__)))
         self._label = outer
+        self.uses.append(uses)
+        if (annotations := _annotations_of(fn)) and not _is_generated(fn):
+            # As text, so that a class which only an annotation names does not count with all its methods.
+            self._note(self.code, label, self._digest(_ADDRESS.sub("", repr(annotations))))
         self._note(self.docstrings, label, self._digest(fn.__doc__))
         self.reads_docstrings |= uses.reads_docstrings
         home = home_of(fn)
@@ -354,7 +366,7 @@ class Describer:
         kind, attributes = type(wrapper), attributes_of(wrapper)
         self._note(self.code, self._label or "", self._digest(kind))
         if source := _source_of(kind.__module__):
-            kept = {name: each for name, each in attributes.items() if not source.caches.get(name)}
+            kept = {name: each for name, each in attributes.items() if not source.has_table(name)}
         else:  # of a library's, only the options: the rest is what it has compiled or remembered
             kept = {name: each for name, each in attributes.items() if name[0] != "_" and _is_option(each)}
         wrapped = attributes["__wrapped__"]
@@ -374,7 +386,9 @@ class Describer:
             is_compiled = attribute.startswith("__pydantic_") and attribute.endswith(_COMPILED_BY_PYDANTIC)
             if attribute not in _NOT_OF_A_CLASS and not is_compiled and not _is_generated_repr(value):
                 path = (*cls.__qualname__.split("."), attribute)
-                self._waiting.append((f"{name}.{attribute}", source, path, value))
+                self._waiting.append(
+                    (f"{name}.{attribute}", source, path, _without_addresses(attribute, value))
+                )
         for member in cls if issubclass(cls, enum.Enum) else ():
             extras = {key: each for key, each in vars(member).items() if not key.startswith("_")}
             self._waiting.append((f"{name}.{member.name}", None, ("_member_",), extras))
@@ -388,12 +402,36 @@ def _hashed(tag: bytes, parts: Iterable[bytes | memoryview]) -> bytes:
     return digest.digest()
 
 
+def _is_special(name: str) -> bool:
+    """Whether a name is like `__slots__` or an enum's `_ignore_`. `lambda_` is an ordinary variable."""
+    return name.startswith("_") and name.endswith("_")
+
+
+def _annotations_of(fn: FunctionType) -> dict[str, Any]:
+    try:
+        return fn.__annotations__
+    except NameError:
+        return {}  # from Python 3.14 they are evaluated on demand, and then no task can read them either
+
+
+def _without_addresses(attribute: str, value: Any) -> object:
+    """pydantic notes the address of the class beside each of its validators."""
+    if attribute != "__pydantic_decorators__":
+        return value
+    kinds = (getattr(value, field.name) for field in dataclasses.fields(value))
+    return [{name: (each.func, each.info) for name, each in kind.items()} for kind in kinds]
+
+
 def _is_library(fn: FunctionType) -> bool:
     return (home := home_of(fn)) is not None and not is_users(home)
 
 
 def _is_compiled(cls: type) -> bool:
     return not cls.__flags__ & _HEAP_TYPE
+
+
+def _is_generated(fn: FunctionType) -> bool:
+    return fn.__code__.co_qualname.startswith("__create_fn__.")  # by `dataclasses`, from the class's fields
 
 
 def _is_generated_repr(value: object) -> bool:

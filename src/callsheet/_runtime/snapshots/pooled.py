@@ -42,9 +42,9 @@ class _Resident:
 
 
 class _PoolPickler(TaskPickler):
-    def __init__(self, resident: _Resident, cargoes: CarriedStateCache, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, resident: _Resident, states: CarriedStateCache, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._resident, self._cargoes = resident, cargoes
+        self._resident, self._states = resident, states
         self.known_classes = resident.classes
 
     def reduce_function(self, fn: FunctionType) -> Any:
@@ -87,7 +87,7 @@ class _PoolPickler(TaskPickler):
         """Digest all that a cached function's results depend on, but for what the initializer has set."""
         stamper = _Stamper(self._resident, TaskFindings(), file := io.BytesIO(), PROTOCOL)
         stamper.dump(cached.__wrapped__)
-        state = self._cargoes.get(stamper.findings.roots).pickled
+        state = self._states.get(stamper.findings.roots).pickled
         return hashlib.blake2b(file.getvalue() + state, digest_size=16).digest()
 
 
@@ -120,7 +120,7 @@ class PoolSnapshots(Snapshots):
         self._resident.complete = True
 
     def _pickler(self, findings: TaskFindings, *args: Any, **kwargs: Any) -> TaskPickler:
-        return _PoolPickler(self._resident, self.cargoes, findings, *args, **kwargs)
+        return _PoolPickler(self._resident, self.states, findings, *args, **kwargs)
 
     def _pack(self, initializer: Initializer, local: bool) -> None:
         settings = self._settings
@@ -130,8 +130,8 @@ class PoolSnapshots(Snapshots):
             settings = dataclasses.replace(settings, value_bytes=inline)
         try:
             pickled = self._pickle(initializer, str, settings=settings)
-            cargo = CarriedState(Reach(pickled.findings.roots, self._settings), for_initializer=True)
-            if wrapped := self._with_company(initializer, pickled, [cargo], [pickled.findings]):
+            carried = CarriedState(Reach(pickled.findings.roots, self._settings), for_initializer=True)
+            if wrapped := self._with_arrivals(initializer, pickled, [carried], [pickled.findings]):
                 pickled = self._pickle(wrapped, str, settings=settings)
         except CannotTravel as refusal:
             error = refusal.__cause__
@@ -141,13 +141,13 @@ class PoolSnapshots(Snapshots):
                 f"The initializer or its initargs could not be pickled: {error}.{cure}"
             ) from error
         self._resident.classes.update(pickled.findings.classes)
-        self._set_by_initializer = cargo.reach.variables.keys()
+        self._set_by_initializer = carried.reach.variables.keys()
         self._kept = payload = pickled.payload
-        self._kept_classes = cargo.classes
+        self._kept_classes = carried.classes
         source: in_worker.Source
         if isinstance(payload, bytes):
             source = payload
         else:
             source = f"/proc/{os.getpid()}/fd/{payload.fd}", payload.size, payload.spans
-        self._initializer = source, cargo.pickled
-        self._initializer_size = len(source) + len(cargo.pickled)
+        self._initializer = source, carried.pickled
+        self._initializer_size = len(source) + len(carried.pickled)

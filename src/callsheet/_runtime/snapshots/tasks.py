@@ -46,16 +46,16 @@ class Pickled:
 
 
 class PackedTaskFunction(PackedFunction):
-    __slots__ = ("cargoes", "widened")
+    __slots__ = ("states", "widened")
 
-    cargoes: tuple[CarriedState, ...]
+    states: tuple[CarriedState, ...]
     """That of the function, and of any arguments that lead to more."""
     widened: "dict[tuple[CarriedState | None, bool], PackedTaskFunction]"
 
 
 class FunctionSnapshot(NamedTuple):
     fn: Callable[..., Any]
-    parcel: PackedTaskFunction
+    packed: PackedTaskFunction
     pickled: Pickled
     guard: Guard | None
     """Holds while this snapshot is true. None if the function has something that can change in place."""
@@ -69,21 +69,21 @@ class Arguments(NamedTuple):
     """Arguments that are more than numbers and short strings."""
 
     payload: Payload
-    parcel: PackedTaskFunction
+    packed: PackedTaskFunction
     findings: TaskFindings
     classes: list[type]
 
 
 class Inputs(NamedTuple):
     payload: Payload
-    cargo: CarriedState
+    carried: CarriedState
 
 
 class Snapshots:
     """Each method gives the same object again when nothing has changed, which makes the next step cheap."""
 
     def __init__(self, settings: Settings) -> None:
-        self.cargoes = CarriedStateCache(settings)
+        self.states = CarriedStateCache(settings)
         self.notices = Notices()
         self._settings = settings
         self._functions: dict[int, FunctionSnapshot] = {}
@@ -99,18 +99,23 @@ class Snapshots:
             return kept
         guard = guard_of(fn)
         pickled = self._pickle(fn, lambda: "Its function")
-        cargo = self._cargo_for(pickled.findings.roots)
+        carried = self._state_for(pickled.findings.roots)
         # With a guard it holds no list or dictionary, so it can share an object only with what travels.
-        may_share = guard is None or bool(cargo.groups)
-        if may_share and (wrapped := self._with_company(fn, pickled, [cargo], [pickled.findings])):
+        may_share = guard is None or bool(carried.groups)
+        if may_share and (wrapped := self._with_arrivals(fn, pickled, [carried], [pickled.findings])):
             pickled, guard = self._pickle(wrapped, lambda: "Its function"), None
-        parcel = self._parcel(pickled.payload, (cargo,))
-        classes = pickled.findings.classes + cargo.classes
+        packed = self._packed(pickled.payload, (carried,))
+        classes = pickled.findings.classes + carried.classes
         snapshot = FunctionSnapshot(
-            fn, parcel, pickled, guard, classes, shares_nothing=guard is not None and not cargo.holds_objects
+            fn,
+            packed,
+            pickled,
+            guard,
+            classes,
+            shares_nothing=guard is not None and not carried.holds_objects,
         )
         if guard is not None and len(pickled.payload) <= self._settings.send_ahead_bytes:
-            guard.include(cargo.reach.guard)
+            guard.include(carried.reach.guard)
             if len(self._functions) >= _KEPT:
                 self._functions.clear()
             self._functions[id(fn)] = snapshot  # which keeps `fn`, and so its id
@@ -132,16 +137,16 @@ class Snapshots:
         """Pickle the values of a task's dependencies."""
         pickled = self._pickle(dependencies, lambda: "A dependency's value")
         try:
-            return Inputs(pickled.payload, self._cargo_for(pickled.findings.roots))
+            return Inputs(pickled.payload, self._state_for(pickled.findings.roots))
         except CallsheetWarning as error:  # the user has made an error of it, and nobody is calling
             raise CannotTravel("A dependency's value could not be pickled", error) from error
 
     def with_inputs(self, job: Job, inputs: Inputs) -> Job:
-        parcel = job.plan.function
-        assert isinstance(parcel, PackedTaskFunction)
-        wider = self._widened(parcel, inputs.cargo)
+        packed = job.plan.function
+        assert isinstance(packed, PackedTaskFunction)
+        wider = self._widened(packed, inputs.carried)
         return job._replace(
-            inputs=inputs.payload, plan=job.plan if wider is parcel else job.plan._replace(function=wider)
+            inputs=inputs.payload, plan=job.plan if wider is packed else job.plan._replace(function=wider)
         )
 
     def _arguments(
@@ -156,41 +161,43 @@ class Snapshots:
         own = function.pickled.findings
         value: object = (args, kwargs)
         pickled = self._pickle(value, culprit, takes_handles=True, known=own.classes)
-        more = self._cargo_for(pickled.findings.roots) if pickled.findings.roots else None
+        more = self._state_for(pickled.findings.roots) if pickled.findings.roots else None
         together = _belong_together(function, pickled)
         if together:
             value = (function.fn, value)
             pickled = self._pickle(value, culprit, takes_handles=True)
-        parcel = self._widened(function.parcel, more, without_function=together)
-        if wrapped := self._with_company(
-            value, pickled, parcel.cargoes, [own, pickled.findings], (function.fn, args, kwargs)
+        packed = self._widened(function.packed, more, without_function=together)
+        if wrapped := self._with_arrivals(
+            value, pickled, packed.states, [own, pickled.findings], (function.fn, args, kwargs)
         ):
             pickled = self._pickle(
                 wrapped, culprit, takes_handles=True, known=() if together else own.classes
             )
         classes = pickled.findings.classes + (more.classes if more else [])
-        return Arguments(pickled.payload, parcel, pickled.findings, classes)
+        return Arguments(pickled.payload, packed, pickled.findings, classes)
 
-    def _with_company(
+    def _with_arrivals(
         self,
         value: object,
         pickled: Pickled,
-        cargoes: Sequence[CarriedState],
+        states: Sequence[CarriedState],
         code: list[TaskFindings],
         call: tuple[Any, tuple[Any, ...], Mapping[str, Any] | None] | None = None,
     ) -> Call | None:
         """Return what to pickle in the value's stead, if it has generators or shares objects with modules."""
         findings = pickled.findings
-        holders = [cargo for cargo in cargoes if cargo.holds_objects]
+        holders = [carried for carried in states if carried.holds_objects]
         shared = {
-            each.place: each.value for cargo in holders for each in cargo.sharing_with(pickled.with_objects)
+            each.place: each.value
+            for carried in holders
+            for each in carried.sharing_with(pickled.with_objects)
         }
         watched = []
         if findings.generators:
             reseeded = {
                 name for each in code for fn in each.functions for name in uses_of(fn.__code__).reseeded
             }
-            reseeded = reseeded.union(*(cargo.reseeded for cargo in cargoes))
+            reseeded = reseeded.union(*(carried.reseeded for carried in states))
             named = _named_arguments(*call) if call else [("the function", value)]
             for generator in findings.generators[:_KEPT]:
                 name = findings.name_for(generator, named) or type(generator).__name__
@@ -206,38 +213,38 @@ class Snapshots:
             del self._generators[next(iter(self._generators))]
         return kept[1]
 
-    def _cargo_for(self, roots: Collection[tuple[str, ...]]) -> CarriedState:
-        cargo = self.cargoes.get(roots)
-        for variable in cargo.stranded:
+    def _state_for(self, roots: Collection[tuple[str, ...]]) -> CarriedState:
+        carried = self.states.get(roots)
+        for variable in carried.stranded:
             if variable.place not in self._set_by_initializer:
                 self.notices.not_carried(label(variable.place), variable.trouble)
-        return cargo
+        return carried
 
     def _widened(
-        self, parcel: PackedTaskFunction, more: CarriedState | None, without_function: bool = False
+        self, packed: PackedTaskFunction, more: CarriedState | None, without_function: bool = False
     ) -> PackedTaskFunction:
-        if more is not None and (not more.reach.sources or more in parcel.cargoes):
+        if more is not None and (not more.reach.sources or more in packed.states):
             more = None
         if more is None and not without_function:
-            return parcel
-        if (found := parcel.widened.get((more, without_function))) is None:
-            if len(parcel.widened) >= _KEPT:
-                parcel.widened.clear()
-            cargoes = parcel.cargoes if more is None else (*parcel.cargoes, more)
-            found = self._parcel(b"" if without_function else parcel.pieces[0], cargoes)
-            parcel.widened[more, without_function] = found
+            return packed
+        if (found := packed.widened.get((more, without_function))) is None:
+            if len(packed.widened) >= _KEPT:
+                packed.widened.clear()
+            states = packed.states if more is None else (*packed.states, more)
+            found = self._packed(b"" if without_function else packed.pieces[0], states)
+            packed.widened[more, without_function] = found
         return found
 
-    def _parcel(self, payload: Payload, cargoes: tuple[CarriedState, ...]) -> PackedTaskFunction:
-        first, *others = cargoes
+    def _packed(self, payload: Payload, states: tuple[CarriedState, ...]) -> PackedTaskFunction:
+        first, *others = states
         state = first.with_more(others) if others else first.pickled
         # The items of a `map` run the code that it was called with, also after a reload.
-        edition = cargoes[-1].reach.edition if catalog.has_all(first.reach.sources) else first.reach.edition
+        edition = states[-1].reach.edition if catalog.has_all(first.reach.sources) else first.reach.edition
         pieces = payload, state, self._initializer, self.notices.number
         size = len(payload) + len(state) + self._initializer_size
-        parcel = PackedTaskFunction(pieces, size, edition.number, edition.texts)
-        parcel.cargoes, parcel.widened = cargoes, {}
-        return parcel
+        packed = PackedTaskFunction(pieces, size, edition.number, edition.texts)
+        packed.states, packed.widened = states, {}
+        return packed
 
     def _pickler(self, findings: TaskFindings, *args: Any, **kwargs: Any) -> TaskPickler:
         return TaskPickler(findings, *args, **kwargs)
