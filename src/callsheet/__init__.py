@@ -1,4 +1,8 @@
-"""Run functions and programs from async Python. A task always ends, ends once, and says why."""
+"""Run functions and programs from async Python. A task always ends, ends once, and says why.
+
+Each public name is imported when it is first used. Workers import this package too, and must not pay for
+anyio or the actors.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from callsheet._runtime.runtime import Runtime
     from callsheet._runtime.waiting import Settlement
     from callsheet._sync.executor import Executor
+    from callsheet.actors.observer import Observer
+    from callsheet.actors.view import TaskView
     from callsheet.backends.node.worker.context import Context, context
     from callsheet.statemachine.lifecycle import State
 
@@ -39,6 +45,7 @@ __all__ = [
     "FailureKind",
     "Handle",
     "Line",
+    "Observer",
     "Ranks",
     "RemoteError",
     "Retry",
@@ -50,6 +57,7 @@ __all__ = [
     "TaskCanceled",
     "TaskFailed",
     "TaskTimeout",
+    "TaskView",
     "context",
 ]
 
@@ -63,6 +71,8 @@ if not TYPE_CHECKING:
             "callsheet._pickling.notices": "CallsheetWarning",
             "callsheet._runtime.runtime": "Runtime",
             "callsheet._runtime.waiting": "Settlement",
+            "callsheet.actors.observer": "Observer",
+            "callsheet.actors.view": "TaskView",
             "callsheet._model.attempt": "Attempt",
             "callsheet.backends.node.worker.context": "Context context",
             "callsheet._model.failures": "Failure FailureKind RemoteError TaskCanceled TaskFailed "

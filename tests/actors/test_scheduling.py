@@ -40,9 +40,9 @@ def test_like_tasks_that_are_sent_ahead_in_runs_keep_every_invariant():
 
     class Counting(Submitter):
         def _follow_with_alike(self, *args):
-            before = self._last_attempt
+            before = self._last_launch_id
             super()._follow_with_alike(*args)
-            runs.append(self._last_attempt - before)
+            runs.append(self._last_launch_id - before)
 
     for hosts in ([Host("n1", 1)], [Host("n1", 1), Host("n2", 1)]):
         explore(Scenario([Task(print) for _ in range(8)], hosts), submitter=Counting, examples=200)
