@@ -150,6 +150,71 @@ def test_version_stands_in_for_code_and_not_for_data(sweep, cli, tmp_path):
     assert sweep(source, 1, "222") == {"setting"}
 
 
+UNOBVIOUS = """
+    import argparse, os, time, typing, numpy, pydantic, model
+    N = {n}
+    if N == 2:
+        os.environ["SCHEME"] = "fine"
+    model.options("euler")["order"] = N
+    model.bump(model.TABLE, N)
+    lambda_ = N / 10
+    EPOCH = time.gmtime(N)
+    FIRST, SECOND = (lambda: 1), (lambda: 2)
+    STEPS = [FIRST, SECOND, (FIRST, SECOND)[N - 1]]
+    FIXED = 1
+
+    def setting(name): return os.environ.get(name)
+    def convert(x: {kind}): return typing.get_type_hints(convert)["x"]("1")
+
+    def option():
+        parser = argparse.ArgumentParser()
+        parser.add_argument("n")
+        return parser.parse_args().n
+
+    class Model(pydantic.BaseModel):
+        n: int
+        @pydantic.field_validator("n")
+        @classmethod
+        def scaled(cls, n): return n * {n}
+
+    CALLS = {{
+        "environment": (lambda: setting("SCHEME"),),
+        "command_line": (option,),
+        "cached": (lambda: model.options("euler"),),
+        "large": (lambda: model.TABLE[0],),
+        "underscore": (lambda: lambda_,),
+        "time": (lambda: EPOCH.tm_sec,),
+        "lambdas": (lambda: [step() for step in STEPS],),
+        "annotation": (lambda: repr(convert(0)),),
+        "validator": (lambda: Model(n=1).n,),
+        "layout": (lambda a: a.ravel("K").tolist(), (numpy.array([[1, 2], [3, 4]], order=" CF"[N]),)),
+        "other_environment": (lambda: setting("OTHER"),),
+        "constant_name": (lambda: globals()["FIXED"] + globals().get("FIXED", 0) + ("X" in globals()),),
+        "constant_beside": (lambda: model.A,),
+    }}
+"""
+UNOBVIOUS_MODEL = """
+    import numpy
+    A, B = 1, {n}
+    TABLE, _options = numpy.zeros(9_000), {{}}
+    def bump(table, n): table[0] += n
+    def options(name): return _options.setdefault(name, {{}})
+"""
+
+
+@pytest.mark.parametrize("version", [None, pytest.param(1, marks=pytest.mark.heavy)])
+def test_what_a_task_reads_in_unobvious_ways_counts(sweep, version):
+    def run(n):
+        source = UNOBVIOUS.format(n=n, kind=("int", "float")[n - 1])
+        return sweep(source, version, argv=[str(n)], model=UNOBVIOUS_MODEL.format(n=n))
+
+    everything = run(1)
+    assert run(1) == set()
+    unchanged = {"other_environment", "constant_name", "constant_beside"}
+    code = {"annotation", "validator", "lambdas"} if version else set()
+    assert (run(2), sweep.stale) == (everything - unchanged - code, code)
+
+
 def test_version_that_is_offered_keeps_the_values_after_a_helper_is_edited(sweep, project):
     source = "import model\nCALLS = {'a': (model.run, ([1],)), 'b': (model.run, ([2],))}"
     model = "def helper(x): return x\ndef run(x): return helper(x)"
@@ -361,6 +426,16 @@ def test_arguments_that_a_task_could_tell_apart_have_different_digests():
     values += [np.array([(n, 2.0)], "i1,f8") for n in (1, 2)] + [np.datetime64(n, "D") for n in (1, 2)]
     values += [lambda: 1, lambda: 2, np.sin, np.cos, str.lower, str.upper, "a".join, "b".join]
     assert len(set(map(digest, values))) == len(values)
+
+
+def test_data_frames_count_by_their_columns_and_not_by_how_pandas_keeps_them():
+    import pandas
+
+    whole, grown = pandas.DataFrame({"a": [1.0], "b": [2.0]}), pandas.DataFrame({"a": [1.0]})
+    grown["b"] = 2.0
+    assert digest(whole) == digest(grown)
+    others = [whole * 2, whole[["b", "a"]], whole.astype("f4"), whole.set_axis([1]), whole.astype("category")]
+    assert len(set(map(digest, [whole, *others]))) == 6
 
 
 @pytest.mark.heavy

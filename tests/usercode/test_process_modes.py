@@ -55,6 +55,51 @@ def test_logging_warnings_and_numeric_modes_come_along(project):
     assert project.logged == ""  # `transitions` and the runtime have nothing to say at INFO
 
 
+def test_pandas_options_and_queries_work_and_a_mode_that_cannot_travel_is_named(project):
+    source = """
+        import threading, numpy, pandas
+        LIMIT = 1
+        pandas.set_option("display.precision", 2, "compute.use_bottleneck", False)
+        numpy.set_printoptions(nanstr="-", formatter={"int": lambda n: f"#{n}"})
+
+        def look():
+            rows = pandas.DataFrame({"size": [1 / 3, 4 / 3]}).query("size > @LIMIT")
+            arrays = numpy.arange(2), numpy.array([numpy.nan])
+            return rows.to_string(), pandas.get_option("compute.use_bottleneck"), *map(str, arrays)
+
+        async def main():
+            async with Runtime(cores=1) as rt:
+                for _ in range(2):
+                    assert await rt.spawn(Task(look)) == look()
+                    await rt.spawn(Task(lambda: pandas.set_option("display.precision", 9)))
+                assert not warned
+                numpy.set_printoptions(formatter={"int": lambda n, lock=threading.Lock(): ""})
+                assert [await rt.spawn(Task(lambda: str(numpy.arange(2)))) for _ in "ab"] == ["[0 1]"] * 2
+    """
+    [warning] = project(source)
+    assert all(word in warning for word in ("numpy.set_printoptions", "cannot be pickled", "initializer"))
+
+
+@pytest.mark.heavy
+def test_settings_of_scikit_learn_and_mpmath_come_along(project):
+    source = """
+        import mpmath, sklearn
+        sklearn.set_config(transform_output="pandas")
+        mpmath.iv.dps, mpmath.mp.pretty = 30, True
+
+        def look(): return sklearn.get_config(), repr(mpmath.iv.mpf(1) / 3), repr(mpmath.mpf(1))
+
+        async def main():
+            async with Runtime(cores=1) as rt:
+                for _ in range(2):
+                    assert await rt.spawn(Task(look)) == look()
+                    await rt.spawn(Task(lambda: sklearn.set_config(assume_finite=True)))
+                sklearn.set_config(transform_output="default")
+                assert await rt.spawn(Task(look)) == look()
+    """
+    assert project(source) == []
+
+
 @pytest.mark.parametrize(
     "flags",
     [["-W", "error"], ["-X", "dev", "-X", "mine=1", "-X", "utf8", "-bb"], ["-I", "-B"], ["-OO", "-s"]],

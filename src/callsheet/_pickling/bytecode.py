@@ -53,15 +53,16 @@ class Uses(NamedTuple):
     """Every global and attribute that it names, on whatever object."""
     looks_up_by_name: bool
     """Whether it may read globals that its bytecode does not name."""
+    computes_names: bool
+    """Whether those may be other than its strings spell, as in `globals()[name]`."""
 
     @property
     def reads_the_command_line(self) -> bool:
         return not _COMMAND_LINE.isdisjoint(self.names)
 
     @property
-    def environment_variables(self) -> list[str]:
-        """Those that it may read: all its strings that could be names, if it reads the environment at all."""
-        return [] if _ENVIRONMENT.isdisjoint(self.names) else sorted(filter(str.isidentifier, self.strings))
+    def reads_the_environment(self) -> bool:
+        return not _ENVIRONMENT.isdisjoint(self.names)
 
     @property
     def named_in_queries(self) -> list[str]:
@@ -103,6 +104,7 @@ def uses_of(code: CodeType) -> Uses:
         strings=frozenset(strings),
         names=frozenset(names),
         looks_up_by_name=calls_a_built_in or finds_its_module,
+        computes_names=reader.computes_names or finds_its_module,
     )
     return uses._replace(globals=(*uses.globals, *((name,) for name in uses.named_in_queries)))
 
@@ -120,7 +122,7 @@ class _Reader:
         self.locals: defaultdict[str, set[Chain]] = defaultdict(set)
         self.imported: list[Import] = []
         self.bound: list[tuple[str, Import]] = []
-        self.assigns_globals = self.imports_by_name = self.reads_docstrings = False
+        self.assigns_globals = self.imports_by_name = self.reads_docstrings = self.computes_names = False
 
     def read(self, code: CodeType) -> None:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
@@ -137,6 +139,8 @@ class _Reader:
                 self._read_import_call(steps[at + 1 : at + 5])
             if operation in _GLOBAL_LOADS:
                 self.globals[step.argval, *_attributes(steps, at + 1)] = None
+                if step.argval == "globals" and not _has_a_constant_key(steps, at):
+                    self.computes_names = True
             elif operation in _GLOBAL_STORES:
                 self.globals[(step.argval,)] = None
                 self.assigns_globals = True
@@ -176,6 +180,19 @@ class _Reader:
             self.imported.append(Import(level, module))
         else:
             self.bound += [(next(names), Import(level, (*module, each))) for each in wanted]
+
+
+def _has_a_constant_key(steps: list[dis.Instruction], at: int) -> bool:
+    """Whether `globals` at a step is used as in `globals()["DT"]`, `.get("DT")` or `"DT" in globals()`."""
+    following = [step for step in steps[at + 1 : at + 8] if step.opname not in ("PUSH_NULL", "PRECALL")]
+    match [(step.opname, step.argval) for step in following[1:]]:
+        case [("CONTAINS_OP", _), *_]:
+            return steps[at - 1].opname == "LOAD_CONST"
+        case [("LOAD_CONST", str()), (operation, _), *_]:
+            return operation in ("BINARY_SUBSCR", "STORE_SUBSCR", "BINARY_OP")
+        case [(_, "get"), ("LOAD_CONST", str()), (operation, _), *_]:
+            return operation in ("CALL", "LOAD_CONST", "LOAD_SMALL_INT")
+    return False
 
 
 def _attributes(steps: list[dis.Instruction], start: int) -> Chain:

@@ -246,4 +246,4 @@ MODES = {
         watch=lambda guard, matplotlib: guard.equal(lambda: list(dict.values(matplotlib.rcParams))),
     ),
 }
-"""By the name under which a record tells of a change. The names of the numeric ones are part of its format."""
+"""By the name under which a record tells of a change. The numeric ones' names are part of its format."""

@@ -17,8 +17,10 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import _lru_cache_wrapper, cached_property, lru_cache, singledispatch
-from types import CodeType, FrameType, FunctionType
+from inspect import iscoroutinefunction
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -37,7 +39,10 @@ find_by_name = _lookup_module_and_qualname
 _PICKLING_MODULES = ("callsheet.backends", "callsheet._", "cloudpickle")
 
 _DISPATCHER_CODE = singledispatch(repr).__code__  # type: ignore[attr-defined]
+_LARGEST_GUESS = 64 * 1024  # bytes, for a global that goes along only in case it is looked up
 _born_here: weakref.WeakSet[type] = weakref.WeakSet()
+_trying = ContextVar("_trying", default=False)
+"""Set during a trial pickle, which must not start another: the function that guesses is a global too."""
 
 
 class Call:
@@ -109,21 +114,37 @@ def globals_of(fn: FunctionType) -> list[str]:
     if uses.looks_up_by_name:
         words = {word for text in uses.strings for word in re.findall(r"\w+", text)}
         names += sorted(words)
-        if "globals" in uses.names or "modules" in uses.names:
+        if uses.computes_names and not _trying.get():
             names += _may_be_looked_up(scope, words)
     return [name for name in dict.fromkeys(names) if name in scope and name != "__builtins__"]
 
 
 def _may_be_looked_up(scope: dict[str, Any], words: set[str]) -> list[str]:
-    """Guess what `globals()[name]` may find. To take every global would take the runtime along too."""
-    prefixes = tuple(word for word in words if word.endswith("_"))
-    suffixes = tuple(word for word in words if word.startswith("_"))
-    return [
-        name
-        for name, value in list(scope.items())
-        if not name.startswith("_")
-        and (name.startswith(prefixes) or name.endswith(suffixes) or type(value) in (bool, int, float, str))
-    ]
+    """Guess what `globals()[name]` may find. To take every global would take the runtime along too.
+
+    A name that fits a part which the code spells, as in `f"solve_{kind}"`, is taken whatever its size.
+    """
+    prefixes = tuple(word for word in words if word.endswith("_") and word.strip("_"))
+    suffixes = tuple(word for word in words if word.startswith("_") and word.strip("_"))
+    found = []
+    for name, value in list(scope.items()):
+        # A coroutine function is most likely the script's `main`, which leads to everything else.
+        if not (name.startswith("_") or isinstance(value, ModuleType) or iscoroutinefunction(value)):
+            fits = name.startswith(prefixes) or name.endswith(suffixes)
+            if _can_be_pickled(value, sys.maxsize if fits else _LARGEST_GUESS):
+                found.append(name)
+    return found
+
+
+def _can_be_pickled(value: object, limit: int) -> bool:
+    token = _trying.set(True)
+    try:
+        CodePickler(CappedFile(limit), PROTOCOL).dump(value)
+    except Exception:
+        return False  # should the task ask for it after all, its KeyError has the name
+    finally:
+        _trying.reset(token)
+    return True
 
 
 def _reduce_code(code: CodeType) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from callsheet._pickling.known_modes import MODES
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests
+from callsheet._record.fingerprint.process import ENVIRONMENT
 from callsheet._record.fingerprint.taking import Fingerprint
 from callsheet._record.fingerprint.values import AS_WRITTEN
 from callsheet._record.resuming import Reason
@@ -86,5 +87,6 @@ def _changed_variables(old: Mapping[str, str], now: Fingerprint) -> list[str]:
     new = now.variables.entries
     # Under a `version` the code may have been edited to read other variables, which is no change in them.
     names = old.keys() & new.keys() if now.version else old.keys() | new.keys()
-    names |= (old.keys() | new.keys()) & MODES.keys()  # which are listed only when they are not the default
+    # These are listed only when the application has set them, so one that has come or gone has changed.
+    names |= {name for name in old.keys() ^ new.keys() if name in MODES or name.startswith(ENVIRONMENT)}
     return sorted(name for name in names if old.get(name, AS_WRITTEN) != new.get(name, AS_WRITTEN))

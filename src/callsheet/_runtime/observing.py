@@ -103,7 +103,7 @@ class Observing:
             from callsheet._record.keys import Keys
             from callsheet._record.observer import Recording
 
-            keys = Keys(engine, snapshots.cargoes, snapshots.notices, initializer, store.has_format_1_values)
+            keys = Keys(engine, snapshots.states, snapshots.notices, initializer, store.has_format_1_values)
             recording = Recording(store, engine, hosts, keys)
             own.append(recording)
             cache = recording.cache

@@ -33,7 +33,7 @@ _CHANGING_THEIR_FIRST_ARGUMENT = frozenset(
     {"setattr", "delattr", "shuffle", "copyto", "fill_diagonal", "put", "putmask", "place", "put_along_axis"}
     | {"heappush", "heappop", "heapify", "insort"}
 )
-_TAKING_A_TASKS_FUNCTION = frozenset({"Task", "Service", "submit"})
+_THREAD_POOLS = frozenset({"ThreadPool", "ThreadPoolExecutor"})
 
 
 class Passed(NamedTuple):
@@ -52,6 +52,10 @@ class Scope:
         self.name, self.parameters = name, parameters
         self._nodes = nodes
         self.calls = {callee for node in nodes if type(node) is ast.Call and (callee := last_name(node.func))}
+
+    def names(self, without: set[ast.AST]) -> set[str]:
+        """Return the variables and attributes that it names, apart from those at some nodes."""
+        return {name for node in self._nodes if node not in without and (name := last_name(node))}
 
     @cached_property
     def changed(self) -> list[Chain]:
@@ -184,15 +188,23 @@ class Changes:
 
     @cached_property
     def _only_in_tasks(self) -> set[str]:
-        """The functions that the file gives to a task and never calls. What they change is the worker's."""
-        given, called_here = set[str | None](), set[str | None]()
-        for call in (node for node in self._syntax.nodes if type(node) is ast.Call):
+        """The functions that the file only gives to tasks, and their helpers. They run in workers alone."""
+        nodes = self._syntax.nodes
+        # A pool of threads has the same methods, and runs the function in the application.
+        has_threads = any(last_name(node) in _THREAD_POOLS for node in nodes)
+        given = set[ast.AST]()
+        for call in (node for node in nodes if type(node) is ast.Call and node.args):
             callee = last_name(call.func)
-            called_here.add(callee)
-            is_map = callee == "map" and isinstance(call.func, ast.Attribute)
-            if call.args and (is_map or callee in _TAKING_A_TASKS_FUNCTION):
-                given.add(last_name(call.args[0]))
-        return {name for name in given - called_here if name}
+            is_a_pools = callee in ("map", "submit") and type(call.func) is ast.Attribute
+            if callee in ("Task", "Service") or (is_a_pools and not has_threads):
+                given.add(call.args[0])
+        if not given:
+            return set()
+        named: defaultdict[str, set[str]] = defaultdict(set)
+        for scope in self._all_scopes:
+            named[scope.name] |= scope.names(without=given)
+        in_tasks = reachable(filter(None, map(last_name, given)), named)
+        return in_tasks - reachable(named.keys() - in_tasks, named)
 
     @cached_property
     def _application_nodes(self) -> list[ast.AST]:

@@ -11,7 +11,7 @@ import copy
 import re
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from callsheet._pickling.bytecode import Chain
@@ -58,13 +58,16 @@ def origin_of(source: Source, path: Sequence[str]) -> Origin:
     return _trace_of_variable(source, path).origin()
 
 
-def fields_of_the_process(source: Source, path: Sequence[str]) -> set[str]:
-    """Return the attributes and keys of a variable that are computed from its process, and left so."""
+def fields_of_the_process(source: Source, path: Sequence[str], generators: Collection[str]) -> set[str]:
+    """Return the attributes and keys of a variable that are computed from its process, and left so.
+
+    `generators` are those that hold a random generator. Copies of one would give all tasks the same numbers.
+    """
     found = set()
     for home, code in _trace_of_variable(source, path).code:
         for name, value in _named_values(code):
             origin = _Trace(home, [value]).origin()
-            if origin.of_the_process or origin.environment:
+            if origin.of_the_process or origin.environment or (origin.is_random and name in generators):
                 found.add(name)
     return {name for name in found if not has_fields_assigned_elsewhere(source, [name])}
 

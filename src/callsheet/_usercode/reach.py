@@ -208,9 +208,8 @@ class Reach:
                     self._part(source, (*place, name, "__defaults__"), value)
             else:
                 self._attribute(source, (*place, name), cls)
-        if any(
-            cache.is_table for cache in source.syntax.caches.values()
-        ):  # its instances may have tables of their own
+        # Its instances may have tables of their own.
+        if any(cache.is_table for cache in source.syntax.caches.values()):
             self.caches.setdefault(place[:2], [])
 
     def _layer(self, source: Source, place: Place, layer: Any, layers: set[int]) -> None:

@@ -13,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from callsheet._model.settings import Settings
+from callsheet._pickling.generators import is_generator_type
 from callsheet._pickling.picklers import PROTOCOL, CappedFile, TooLarge, attributes_of, is_wrapper
 from callsheet._pickling.places import CELL, Absent, Place
 from callsheet._usercode import changers, provenance
@@ -106,8 +107,10 @@ def examine(source: Source, place: Place, value: Any, settings: Settings, change
     if is_own or variable.origin.environment or variable.trouble:
         changed = changed or _is_seen_to_change(source, variable)
         if changed:
-            own = provenance.fields_of_the_process(source, path)
-            variable.own_fields = tuple(name for name in _fields(value) if name in own)
+            fields = _fields(value)
+            generators = [name for name, each in fields.items() if is_generator_type(type(each))]
+            own = provenance.fields_of_the_process(source, path, generators)
+            variable.own_fields = tuple(name for name in fields if name in own)
     if not variable.trouble:
         source.note_small(path, value)
 
@@ -203,6 +206,8 @@ def _is_defined_as(value: object, name: str) -> bool:
     return isinstance(value, FunctionType | type | ModuleType) and value.__name__ == name
 
 
-def _fields(value: object) -> list[str]:
+def _fields(value: object) -> dict[str, object]:
+    """Return a dictionary's items or an object's attributes, as far as code could spell their names."""
     table = value if isinstance(value, dict) else {} if callable(value) else attributes_of(value)
-    return [name for name in islice(table, _MOST_FIELDS) if isinstance(name, str) and name.isidentifier()]
+    first = islice(table.items(), _MOST_FIELDS)
+    return {name: each for name, each in first if isinstance(name, str) and name.isidentifier()}

@@ -32,7 +32,7 @@ def digest(value: object, positions: Mapping[Any, int] | None = None) -> str:
     # Slow to load, and a sweep over numbers never needs it.
     from callsheet._record.fingerprint.format1_hashing import stable_hash
 
-    return stable_hash(value, positions or {})
+    return stable_hash(value, positions or {}, take_apart)
 
 
 def with_arguments(

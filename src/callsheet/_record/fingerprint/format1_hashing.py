@@ -1,27 +1,33 @@
-"""How format 1 hashed values: with joblib's hasher, and some additions. This must never change either."""
+"""How format 1 hashed values: with joblib's hasher and some additions. What it computes must never change.
+
+It is apart from `format1` because joblib is slow to load, and plain arguments do not need it.
+"""
 
 import pickle
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 from joblib.hashing import Hasher, NumpyHasher  # type: ignore[import-untyped]
 
 from callsheet._model.reference import TaskReference
-from callsheet._record.fingerprint.format1 import digest, take_apart
+from callsheet._record.fingerprint.digests import of_text, repr_says_all
 from callsheet._record.moved import module_in_format_1
+
+TakeApart: TypeAlias = Callable[[object], tuple[object, ...]]
+"""Gives what stands for a function. It is passed in, since it hashes values in its turn."""
 
 
 class _Canonical(Hasher):  # type: ignore[misc]
     dispatch_table = cloudpickle.Pickler.dispatch_table
 
-    def __init__(self, positions: Mapping[Any, int]) -> None:
+    def __init__(self, positions: Mapping[Any, int], take_apart: TakeApart) -> None:
         super().__init__("sha256")
-        self._positions = positions
+        self._positions, self._take_apart = positions, take_apart
         self._functions: dict[object, int] = {}
 
     def memoize(self, obj: object) -> None:
@@ -48,7 +54,7 @@ class _Canonical(Hasher):  # type: ignore[misc]
             if obj in self._functions:
                 return "function", self._functions[obj]
             self._functions[obj] = len(self._functions)
-            return "function", *take_apart(obj)
+            return "function", *self._take_apart(obj)
         if isinstance(obj, Enum):
             return kind, obj.name, obj.value
         if isinstance(obj, set | frozenset):  # joblib sorts members, which need not have an order
@@ -62,7 +68,9 @@ class _Canonical(Hasher):  # type: ignore[misc]
         return _array_stand_in(obj)
 
     def _digest(self, value: object) -> str:
-        return digest(value, self._positions)
+        if repr_says_all(value):
+            return of_text(repr(value))
+        return stable_hash(value, self._positions, self._take_apart)
 
 
 class _CanonicalWithNumpy(_Canonical, NumpyHasher):  # type: ignore[misc]
@@ -87,6 +95,6 @@ def _array_stand_in(obj: Any) -> tuple[object, ...] | None:
     return None
 
 
-def stable_hash(value: object, positions: Mapping[Any, int]) -> str:
+def stable_hash(value: object, positions: Mapping[Any, int], take_apart: TakeApart) -> str:
     hasher = _CanonicalWithNumpy if "numpy" in sys.modules else _Canonical
-    return str(hasher(positions).hash(value))[:32]
+    return str(hasher(positions, take_apart).hash(value))[:32]
