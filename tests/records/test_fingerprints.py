@@ -162,6 +162,14 @@ UNOBVIOUS = """
     FIRST, SECOND = (lambda: 1), (lambda: 2)
     STEPS = [FIRST, SECOND, (FIRST, SECOND)[N - 1]]
     FIXED = 1
+    DAY = time.strftime("run {n}")
+
+    class Row(typing.TypedDict):
+        x: {kind}
+
+    class Scheme: pass
+    class Euler(Scheme):
+        order = {n}
 
     def setting(name): return os.environ.get(name)
     def convert(x: {kind}): return typing.get_type_hints(convert)["x"]("1")
@@ -186,6 +194,9 @@ UNOBVIOUS = """
         "time": (lambda: EPOCH.tm_sec,),
         "lambdas": (lambda: [step() for step in STEPS],),
         "annotation": (lambda: repr(convert(0)),),
+        "field": (lambda: repr(Row.__annotations__),),
+        "clock": (lambda: DAY,),
+        "subclass": (lambda: [each.order for each in Scheme.__subclasses__()],),
         "validator": (lambda: Model(n=1).n,),
         "layout": (lambda a: a.ravel("K").tolist(), (numpy.array([[1, 2], [3, 4]], order=" CF"[N]),)),
         "other_environment": (lambda: setting("OTHER"),),
@@ -211,7 +222,7 @@ def test_what_a_task_reads_in_unobvious_ways_counts(sweep, version):
     everything = run(1)
     assert run(1) == set()
     unchanged = {"other_environment", "constant_name", "constant_beside"}
-    code = {"annotation", "validator", "lambdas"} if version else set()
+    code = {"annotation", "field", "clock", "subclass", "validator", "lambdas"} if version else set()
     assert (run(2), sweep.stale) == (everything - unchanged - code, code)
 
 

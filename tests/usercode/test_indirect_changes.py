@@ -1,5 +1,7 @@
 """Changes that comparing a module's variable cannot show, since it is large, random or looks like a cache."""
 
+import textwrap
+
 STORE = """
     import itertools, os, queue, random, types
     import numpy
@@ -8,6 +10,7 @@ STORE = """
         numpy.zeros(9_000), numpy.zeros(9_000), numpy.zeros(9_000),
         numpy.arange(9_000), numpy.zeros(9_000), numpy.zeros(9_000),
     )
+    U, V, VIEWED, COUNTS, NAMED = (numpy.zeros(9_000) for _ in range(5))
     LAYERS = [numpy.zeros(9_000), numpy.zeros(9_000)]
     WEIGHTS = numpy.random.default_rng().random(3)
     HOST = os.uname().nodename
@@ -42,6 +45,10 @@ CHANGES = [
     ("numpy.add(store.OUT, 1, out=store.OUT)", "store.OUT[0]"),
     ("numpy.random.shuffle(store.SHUFFLED)", "store.SHUFFLED[:9].tolist()"),
     ("for layer in store.LAYERS: layer += 1", "store.LAYERS[1][0]"),
+    ("for field in (store.U, store.V): field.fill(1)", "store.U[0], store.V[0]"),
+    ("store.VIEWED.reshape(90, 100)[0] = 1", "store.VIEWED[0]"),
+    ("numpy.add.at(store.COUNTS, [0], 1)", "store.COUNTS[0]"),
+    ("getattr(store, 'NAMED')[0] = 1", "store.NAMED[0]"),
     ("store.mesh.refine()", "store.mesh.cells[0]"),
     ("EXPORTED[0] = 1", "store.EXPORTED[0]"),
     ("list(ThreadPoolExecutor().map(fill, range(2)))", "store.THREADED.sum()"),
@@ -93,6 +100,30 @@ def test_empty_settings_generators_in_settings_and_changes_made_by_tasks(project
                 assert await rt.spawn(Task(work, (1,))) == 1
     """
     assert project(source, store=STORE) == []
+
+
+def test_change_to_a_result_that_functools_keeps_is_warned_of(project):
+    code = textwrap.dedent("""
+        import functools
+        @functools.cache
+        def settings(): return {"dt": 1}
+        @functools.cache
+        def table(): return {"dt": 1}
+    """)
+    source = """
+        import config
+        def look(): return [each()["dt"] for each in (settings, table, config.settings, config.table)]
+
+        async def main():
+            async with Runtime(cores=1) as rt:
+                assert await rt.spawn(Task(look)) == [1] * 4 and not warned
+                settings()["dt"] = config.settings()["dt"] = 2
+                mine = table().copy()
+                mine["dt"] = config.table()["dt"] + 1
+                await rt.settle([rt.spawn(Task(look)) for _ in range(2)])
+    """
+    warnings = project(code + textwrap.dedent(source), config=code)
+    assert sorted(each.split("`")[1] for each in warnings) == ["config.settings", "settings"]
 
 
 def test_globals_that_are_looked_up_by_a_computed_name_come_along(project):

@@ -70,17 +70,17 @@ class Initializer:
     def __init__(self, script_setup: ScriptSetup) -> None:
         self._script_setup = script_setup
         self._kept: object = None  # with the classes that it brought, which later calls refer to
-        self._complaint: str | None = None
+        self._failure: str | None = None
         self._moved: tuple[str, str] | None = None
         self.generators: list[Watched] = []
         """Those that came with it, and so are in every later task's reach."""
 
     def prepare(self, source: Source, state: bytes) -> None:
         """Run it, unless this worker has, and go to the directory that it chose."""
-        if self._kept is None and self._complaint is None:
+        if self._kept is None and self._failure is None:
             self._run(source, state)
-        if self._complaint is not None:
-            raise InitializerFailed(self._complaint)
+        if self._failure is not None:
+            raise InitializerFailed(self._failure)
         if self._moved is not None and os.getcwd() == self._moved[0]:  # else the task has one of its own
             os.chdir(self._moved[1])
 
@@ -96,7 +96,7 @@ class Initializer:
                 initializer(*args)
         except BaseException as error:
             frames = error.__traceback__ and error.__traceback__.tb_next
-            self._complaint = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+            self._failure = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         else:
             self._moved = None if os.getcwd() == directory else (directory, os.getcwd())
             Cleanup.current.accept()

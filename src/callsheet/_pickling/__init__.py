@@ -7,6 +7,7 @@ generators   the kinds of random generators, and their states
 bytecode     the names that a piece of code uses
 guards       telling cheaply that something would pickle as it did before
 modes        logging, warnings and numeric modes
+known_modes  how to read and write each mode of Python and of well-known libraries
 state        what a task brings of the state of the user's modules
 places       addresses of the variables inside a module
 notices      warnings, from either side, that are given once

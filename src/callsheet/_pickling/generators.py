@@ -1,4 +1,8 @@
-"""The kinds of random generators, and their states."""
+"""The kinds of random generators, and their states.
+
+Copies of one generator give every task the same numbers. Comparing its state before and after a task shows
+whether the task drew from it, so that only then is the user warned.
+"""
 
 import hashlib
 import pickle

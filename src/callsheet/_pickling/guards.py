@@ -174,7 +174,7 @@ def _guard_name(guard: Guard, value: Any) -> bool:
 def _captured_by(fn: FunctionType, guard: Guard) -> list[object]:
     """Return what a function that goes as code takes along, and see that it goes on holding just those."""
     uses = uses_of(guard.attribute(fn, "__code__"))
-    if uses.looks_up_by_name:
+    if uses.looks_up_by_name or "__subclasses__" in uses.names:
         return [_UNGUARDABLE]
     found = [guard.item(fn.__globals__, name) for name in {chain[0] for chain in uses.globals}]
     found.append(guard.attribute(fn, "__defaults__"))

@@ -116,6 +116,11 @@ def globals_of(fn: FunctionType) -> list[str]:
         names += sorted(words)
         if uses.computes_names and not _trying.get():
             names += _may_be_looked_up(scope, words)
+    if "__subclasses__" in uses.names:  # a worker has only the classes that it is sent
+        classes = [(name, value) for name, value in list(scope.items()) if isinstance(value, type)]
+        names += [
+            name for name, cls in classes if cls.__module__ == "__main__" and cls.__base__ is not object
+        ]
     return [name for name in dict.fromkeys(names) if name in scope and name != "__builtins__"]
 
 

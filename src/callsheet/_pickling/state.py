@@ -1,5 +1,8 @@
-"""What a task brings along of the state of the user's modules. It is plain data until it is applied, so a
-worker can tell whether it suits the task before any of the user's code runs."""
+"""What a task brings along of the state of the user's modules.
+
+It is plain data until it is applied, so a worker can tell whether it suits the task before any of the user's
+code runs.
+"""
 
 from typing import NamedTuple
 

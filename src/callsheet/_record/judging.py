@@ -1,4 +1,8 @@
-"""Comparing a task with what a record has under its key."""
+"""Comparing a task with what a record has under its key.
+
+The parts of the fingerprint are compared one by one, so that the answer has a reason that can be told to the
+user. A row of format 1 has none of today's parts, and is compared by the fingerprint that wrote it.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple

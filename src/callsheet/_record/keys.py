@@ -44,7 +44,7 @@ class Keys:
         self._also_in_format_1 = has_format_1_values
         self._inputs: BriefMemo[Described] = BriefMemo(engine)
         self._inputs_in_format_1: BriefMemo[str] = BriefMemo(engine)
-        self._has_complained = False
+        self._has_warned = False
 
     def with_code(self, subject: Subject, what: Any, options: Options) -> Subject:
         """Add the fingerprint of a function or a command, in the spawning thread."""
@@ -121,8 +121,8 @@ class Keys:
         return taken._replace(inputs=of_digests(digests))
 
     def _cannot_hash(self, name: object, error: Exception) -> None:
-        if not self._has_complained:
-            self._has_complained = True
+        if not self._has_warned:
+            self._has_warned = True
             logger.warning('"%s" cannot be fingerprinted, so it will never be reused (%r).', name, error)
 
 

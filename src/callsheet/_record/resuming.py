@@ -1,4 +1,7 @@
-"""Whether a task with a key runs again, and why."""
+"""The reasons for which a task with a key runs again, and the words for them.
+
+A record stores the reason and not its words, so the resume summary and the command line share this wording.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping

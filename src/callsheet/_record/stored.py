@@ -1,4 +1,8 @@
-"""Pickling a value for a later run, whose script has defined its classes anew."""
+"""Pickling a value for a later run, whose script has defined its classes anew.
+
+A copy of the old class would come back as another class than the script's, with the old methods. So classes
+are stored by name wherever a name leads to them, unlike those that are sent to a worker.
+"""
 
 import io
 import pickle

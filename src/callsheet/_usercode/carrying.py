@@ -1,4 +1,9 @@
-"""Packing what a reach has found to travel."""
+"""Packing the variables that a reach has found to travel.
+
+Each is pickled by itself, so that a worker can keep its own where the two are equal. Variables that hold the
+same object are pickled together, or they would arrive with a copy each. The result serves every task with the
+same roots until the reach's guard fails.
+"""
 
 import hashlib
 import os
@@ -32,7 +37,7 @@ class CarriedState:
         ]
         self.groups = _sharing_objects(_in_order(reach))
         """The variables that travel. Those of one group hold the same objects."""
-        self.stranded = [each for each in reach.variables.values() if each.standing is Standing.STRANDED]
+        self.unsendable = [each for each in reach.variables.values() if each.standing is Standing.UNSENDABLE]
         self.reseeded = {name for uses in reach.uses for name in uses.reseeded}
         self.classes = [cls for group in self.groups for each in group for cls in each.findings.classes]
         carried = tuple(map(_packed, self.groups))

@@ -31,8 +31,10 @@ TOP_LEVEL = ""
 
 _CHANGING_THEIR_FIRST_ARGUMENT = frozenset(
     {"setattr", "delattr", "shuffle", "copyto", "fill_diagonal", "put", "putmask", "place", "put_along_axis"}
-    | {"heappush", "heappop", "heapify", "insort"}
+    | {"heappush", "heappop", "heapify", "insort", "setitem", "at"}
 )
+_VIEWS = frozenset({"reshape", "ravel", "view", "transpose", "values"})
+"""The methods whose value shares its contents with their object."""
 _THREAD_POOLS = frozenset({"ThreadPool", "ThreadPoolExecutor"})
 
 
@@ -62,19 +64,21 @@ class Scope:
         targets = list(targets_of_changes(self._nodes))
         for call in (node for node in self._nodes if type(node) is ast.Call):
             targets += _changed_by_a_library(call)
-        return [chain for target in targets if (chain := self._chain(target))]
+        return [chain for target in targets for chain in self._chains(target)]
 
     @cached_property
     def passed(self) -> list[Passed]:
-        found = []
+        found: list[Passed] = []
         for call in (node for node in self._nodes if type(node) is ast.Call):
-            callee = self._chain(call.func)
             slots: list[tuple[int | str, ast.expr]] = list(enumerate(call.args))
             slots += [(each.arg, each.value) for each in call.keywords if each.arg]
             if isinstance(call.func, ast.Attribute):
                 slots.append(("self", call.func.value))
-            found += [Passed(self._chain(value), callee, slot) for slot, value in slots]
-        return [each for each in found if each.argument and each.callee]
+            for callee in self._chains(call.func):
+                found += [
+                    Passed(chain, callee, slot) for slot, value in slots for chain in self._chains(value)
+                ]
+        return found
 
     @cached_property
     def _bindings(self) -> Counter[str]:
@@ -84,35 +88,39 @@ class Scope:
         return Counter([*self.parameters, *(node.id for node in names if node not in kept)])
 
     @cached_property
-    def _aliases(self) -> dict[str, ast.expr]:
+    def _aliases(self) -> dict[str, list[ast.expr]]:
         """The names that stand for another object, as after `table = config.TABLE`."""
         aliases = {}
         for node in self._nodes:
             if type(node) is ast.Assign and type(node.targets[0]) is ast.Name:
                 if not _may_be_a_copy(node.value):
-                    aliases[node.targets[0].id] = node.value
-            elif type(node) is ast.For and type(node.target) is ast.Name:
-                aliases[node.target.id] = node.iter
+                    aliases[node.targets[0].id] = [node.value]
+            elif isinstance(node, ast.For | ast.comprehension) and type(node.target) is ast.Name:
+                items = node.iter
+                aliases[node.target.id] = items.elts if isinstance(items, ast.Tuple | ast.List) else [items]
         return aliases
 
-    def _chain(self, node: ast.expr, followed: frozenset[str] = frozenset()) -> Chain:
-        """Return an expression as a chain, with each alias replaced by what it stands for."""
+    def _chains(self, node: ast.expr, followed: frozenset[str] = frozenset()) -> list[Chain]:
+        """Return the objects that an expression may be or lie within, with each alias seen through."""
         match node:
             case ast.Name(name):
                 if self._bindings[name] > 1:
-                    return ()  # after `table = table.copy()` there is no telling which object it is
+                    return []  # after `table = table.copy()` there is no telling which object it is
                 if name in self._aliases and name not in followed:
-                    return self._chain(self._aliases[name], followed | {name})
-                return (name,)
+                    meanings = self._aliases[name]
+                    return [chain for each in meanings for chain in self._chains(each, followed | {name})]
+                return [(name,)]
             case ast.Subscript(owner) | ast.Call(ast.Name("vars"), [owner]):
-                return self._chain(owner, followed)
-            case ast.Attribute(owner, step):
-                chain = self._chain(owner, followed)
-                return chain and (*chain, step)
+                return self._chains(owner, followed)
+            case ast.Call(ast.Attribute(owner, method)) if method in _VIEWS:
+                return self._chains(owner, followed)
+            case ast.Attribute(owner, step) | ast.Call(
+                ast.Name("getattr"), [owner, ast.Constant(str(step)), *_]
+            ):
+                return [(*chain, step) for chain in self._chains(owner, followed)]
             case ast.Call(function):
-                chain = self._chain(function, followed)
-                return chain and (*chain, RESULT)
-        return ()
+                return [(*chain, RESULT) for chain in self._chains(function, followed)]
+        return []
 
 
 class Changes:

@@ -1,4 +1,8 @@
-"""Finding a module's own function inside whatever its decorators have made of it."""
+"""Finding a module's own function inside whatever its decorators have made of it.
+
+A function that the source defines need not travel, since a worker's import makes it too, wrappers and all.
+One that the application has put in its place must. Both may be wrapped, so the wrappers have to be opened.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property, partial, partialmethod, singledispatchmethod

@@ -1,9 +1,13 @@
-"""The pickler for what leaves the application. It notes all that a value leads to beyond its own bytes."""
+"""The pickler for what leaves the application. It notes all that a value leads to beyond its own bytes.
+
+Pickling visits every object anyway, so it is the cheapest place to learn which of the user's modules a task
+needs. The names that it notes are the roots from which `reach` walks.
+"""
 
 import enum
 import logging
 from collections.abc import Collection, Iterator
-from functools import partial
+from functools import _lru_cache_wrapper, partial
 from importlib import import_module
 from importlib.util import resolve_name
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -43,6 +47,8 @@ class Findings:
         self.variables: list[tuple[str, object]] = []
         """What those functions and classes took along, by name."""
         self.generators: list[object] = []
+        self.filled_caches: list[str] = []
+        """The script's functions under `functools.cache` that hold results. They arrive without them."""
         self.has_sentinels = False
         """Whether there is an `object()` that no name leads to."""
         self.by_name: set[int] = set()
@@ -147,6 +153,8 @@ class OutboundPickler(CodePickler):
 
     def reduce_callable(self, obj: Any) -> Any:
         reduced = super().reduce_callable(obj)
+        if type(obj) is _lru_cache_wrapper and obj.__module__ == "__main__" and is_filled(obj):
+            self.findings.filled_caches.append(getattr(obj, "__qualname__", ""))
         if reduced is NotImplemented and is_wrapper(obj):
             # Some, as numba's, pickle their function by themselves and out of sight.
             if isinstance(wrapped := obj.__wrapped__, FunctionType):
@@ -189,6 +197,10 @@ def needs_its_module(fn: FunctionType) -> bool:
     return uses.assigns_globals and any(
         isinstance(each, FunctionType | type) and each.__module__ == scope["__name__"] for each in named
     )
+
+
+def is_filled(cached: Any) -> bool:
+    return bool(cached.cache_info().currsize)
 
 
 def closure_of(fn: FunctionType) -> list[tuple[str, Any]]:

@@ -1,4 +1,8 @@
-"""Which modules are the user's own: all but those from a package index or the standard library."""
+"""Which modules are the user's own: all but those from a package index or the standard library.
+
+The folder alone does not tell, since `pip install .` puts the user's package among the libraries. What the
+installer recorded about a package's origin does.
+"""
 
 import json
 import os

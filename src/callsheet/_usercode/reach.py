@@ -13,7 +13,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import _lru_cache_wrapper, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -25,10 +25,11 @@ from callsheet._pickling.places import CELL, REGISTRY, Absent, Place, member
 from callsheet._usercode import changers, statements
 from callsheet._usercode.catalog import Source, catalog, stamp_of
 from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
-from callsheet._usercode.discovery import ANY_MODULE, roots_of
+from callsheet._usercode.discovery import ANY_MODULE, is_filled, roots_of
 from callsheet._usercode.edited import keep_contents
 from callsheet._usercode.origins import home_of, is_users
 from callsheet._usercode.variables import (
+    CHANGED_RESULT,
     Standing,
     Variable,
     examine,
@@ -233,6 +234,8 @@ class Reach:
             if not is_users(maker) and type(layer) not in DESCRIPTORS:
                 # Such as `functools.cache`, or a compiler that freezes globals.
                 self.caches[place[:2]] += [place] * hasattr(layer, "cache_clear")
+                if type(layer) is _lru_cache_wrapper and len(place) == 2:
+                    self._cached_results(source, place, layer)
         for step in steps:
             if id(inner := member(layer, step)) in layers:
                 self._guard_step(layer, step)
@@ -243,6 +246,11 @@ class Reach:
         if is_dispatcher(layer):
             self.guard.length(layer.registry)
             self._variable(source, (*place, REGISTRY), dict(layer.registry))
+
+    def _cached_results(self, source: Source, place: Place, cached: Any) -> None:
+        """After `get_settings().dt = 0.5`, the cache is state. Nothing can read it, or fill a worker's."""
+        if changers.are_results_changed(source, place[1]) and self.guard.equal(is_filled, cached):
+            self.variables[place] = Variable(place, None, Standing.UNSENDABLE, trouble=CHANGED_RESULT)
 
     def _part(self, maker: Source, place: Place, owner: Any, source: Source | None = None) -> None:
         """Look at a default, a closure's variable or an attribute of a function that `maker`'s code made."""
@@ -296,7 +304,7 @@ class Reach:
         for variable in list(self.variables.values()):
             is_drawn = variable.standing is Standing.OWN and variable.origin.is_random
             is_drawn = is_drawn and not variable.origin.of_the_process
-            if not (variable.trouble or is_drawn) or variable.standing is Standing.STRANDED:
+            if not (variable.trouble or is_drawn) or variable.standing is Standing.UNSENDABLE:
                 continue
             source = self.sources[variable.place[0]]
             causes = [each for each in changed if each.place[:2] in variable.origin.inputs]

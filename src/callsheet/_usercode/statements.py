@@ -1,4 +1,8 @@
-"""Following names through the source of modules, whether or not the application has imported them."""
+"""Following names through the source of modules, whether or not the application has imported them.
+
+A task may import a module that the application never does, and importing it here would run its code. Going by
+the source also makes a fingerprint the same whether or not the module happens to be loaded.
+"""
 
 import ast
 from collections.abc import Callable, Iterable, Iterator

@@ -26,6 +26,8 @@ from callsheet._usercode.trees import Function, definitions_in
 
 _MOST_FIELDS = 256
 
+CHANGED_RESULT = "the change is to a result in its `functools` cache, which cannot be sent"
+
 
 class Standing(enum.Enum):
     AS_WRITTEN = "it is what the source says"
@@ -34,7 +36,7 @@ class Standing(enum.Enum):
     LARGE = "it is too large to compare, and nothing is seen to change it"
     COMPARED = "it travels, in case it was changed"
     CHANGED = "it travels"
-    STRANDED = "it was changed, and cannot travel"
+    UNSENDABLE = "it was changed, and cannot travel"
 
 
 @dataclass(slots=True)
@@ -117,7 +119,7 @@ def examine(source: Source, place: Place, value: Any, settings: Settings, change
     if changed:
         if variable.standing is Standing.LARGE:
             _pickle(variable, settings.module_state_bytes)
-        variable.standing = Standing.STRANDED if variable.trouble else Standing.CHANGED
+        variable.standing = Standing.UNSENDABLE if variable.trouble else Standing.CHANGED
     elif is_own:
         variable.standing = Standing.OWN
     return variable
@@ -128,7 +130,7 @@ def carried(place: Place, value: object, settings: Settings) -> Variable:
     variable = Variable(place, value, Standing.CHANGED)
     _pickle(variable, settings.module_state_bytes)
     if variable.trouble:
-        variable.standing = Standing.STRANDED
+        variable.standing = Standing.UNSENDABLE
     return variable
 
 

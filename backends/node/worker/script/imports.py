@@ -1,4 +1,4 @@
-"""A worker's imports: the user's modules come from the application's texts, and others hear of each import.
+"""A worker's imports: the user's modules come from the application's texts, and each import is watched.
 
 What a module does to the process as it is imported must last, since it will not be imported again, whereas
 what a task does must be undone. Python has no hook for the end of an import, so this wraps the function

@@ -1,7 +1,7 @@
 """Giving each task the application's logging, warnings and numeric modes, and taking back its own changes.
 
 `_clean` is what a task should find. Three things change it: the application, an import, since a module is
-imported only once, and the initializer, whose word is final. Whatever else differs after a task is put back.
+imported only once, and the initializer, which overrides both. Whatever else differs after a task is put back.
 """
 
 import builtins
@@ -35,7 +35,7 @@ class ModeKeeper:
         self.pickled = b""
         """The application's modes, as they were last followed."""
         self._application: dict[Hashable, bytes] = {}
-        self._stand_in = _StandIn()
+        self._handler = _StderrHandler()
         self._clean = _read_all()
         self._final: set[Hashable] = set()
         self._own_filters: list[Any] = []
@@ -50,7 +50,7 @@ class ModeKeeper:
             if key == FILTERS:
                 self._other_filters = list(map(_filter_from, pickle.loads(self._application[key])))
             elif key == HANDLER:
-                self._stand_in.imitate(pickle.loads(self._application[key]))
+                self._handler.imitate(pickle.loads(self._application[key]))
             elif key not in self._final and (key in self._clean or self._is_ordinary_logger(key)):
                 self._clean[key] = self._applications(key)
         self.restore()
@@ -61,7 +61,7 @@ class ModeKeeper:
             if not _same(wanted := self._clean.get(key, _default(key)), now.get(key, _default(key))):
                 _write(key, wanted)
         _set_filters(self._own_filters + self._other_filters)
-        self._stand_in.take_its_place()
+        self._handler.update_root()
 
     def guard(self) -> Guard:
         """Return a guard that holds while there is nothing to restore."""
@@ -113,7 +113,7 @@ class ModeKeeper:
         return key not in MODES and key in self._application and pickle.loads(self._application[key])[2]
 
 
-class _StandIn(logging.StreamHandler[TextIO]):
+class _StderrHandler(logging.StreamHandler[TextIO]):
     """Writes to the task's stderr what the application's handlers would have taken."""
 
     def __init__(self) -> None:
@@ -123,11 +123,11 @@ class _StandIn(logging.StreamHandler[TextIO]):
         configure = logging.basicConfig
 
         @functools.wraps(configure)
-        def step_aside_and_configure(**options: Any) -> None:
+        def remove_and_configure(**options: Any) -> None:
             logging.root.removeHandler(self)  # or it would do nothing
             configure(**options)
 
-        logging.basicConfig = step_aside_and_configure
+        logging.basicConfig = remove_and_configure
 
     @property
     def stream(self) -> TextIO:  # type: ignore[override]
@@ -145,7 +145,8 @@ class _StandIn(logging.StreamHandler[TextIO]):
         except ValueError:  # the format names a field that one of the application's filters adds
             return logging.Formatter(logging.BASIC_FORMAT).format(record)
 
-    def take_its_place(self) -> None:
+    def update_root(self) -> None:
+        """Be the root's handler if the application has one there, unless an import has added its own."""
         if self._is_on_root and logging.root.handlers in ([], [self]):
             logging.root.addHandler(self)
         else:
@@ -178,7 +179,7 @@ def _read_all() -> dict[Hashable, Any]:
     found: dict[Hashable, Any] = {name: mode.read(module) for name, mode, module in loaded_modes()}
     for logger in loggers():
         found[LEVEL, logger.name] = logger.level, logger.disabled
-        handlers = [each for each in logger.handlers if not isinstance(each, _StandIn)]
+        handlers = [each for each in logger.handlers if not isinstance(each, _StderrHandler)]
         found[_HANDLERS, logger.name] = handlers, logger.propagate
     if figures := getattr(sys.modules.get(_FIGURE_KEEPER), "Gcf", None):
         found[_FIGURES] = list(figures.figs.values())
@@ -225,7 +226,9 @@ def _write(key: Any, value: Any) -> None:
         logger.disabled = value[1]
     else:
         logger = logging.getLogger(key[1])
-        added = [each for each in logger.handlers if each not in value[0] and not isinstance(each, _StandIn)]
+        added = [
+            each for each in logger.handlers if each not in value[0] and not isinstance(each, _StderrHandler)
+        ]
         logger.handlers[:], logger.propagate = value
         for handler in added:
             handler.close()

@@ -42,9 +42,13 @@ class StateKeeper:
         self._state = _NO_STATE
         self._in_place: list[_InPlace] = []
         self._originals: dict[Place, object] = {}
+        """The worker's own values, while the application's are in their place."""
         self._for_one_task: dict[Place, object] = {}
+        """The same for the variables that `share` has set."""
         self._like_ours: dict[tuple[Place, ...], bytes] = {}
+        """The application's pickles that turned out to hold what the worker has anyway."""
         self._initializers: set[Place] = set()
+        """The variables that the initializer has set."""
         self._stamps: dict[Place, bytes] = {}
 
     def suits(self, pickled: bytes) -> bool:
@@ -113,7 +117,7 @@ class StateKeeper:
 
     def _switch(self, pickled: bytes) -> None:
         _put_back(self._originals)
-        self.pickled, self._in_place = b"?", []  # in case an import ends the task half way
+        self.pickled, self._in_place = b"?", []  # like no real state, should an import fail half way
         self._state = state = pickle.loads(pickled) if pickled else _NO_STATE
         new_caches = [each for each in state.caches if each.place not in self._stamps]
         self._stamps.update({each.place: each.stamp for each in new_caches})
@@ -134,6 +138,7 @@ class StateKeeper:
         self.pickled = pickled
 
     def _consider(self, carried: Carried) -> None:
+        """Put the application's values in place, unless the worker's own are equal or are to stay."""
         if self._like_ours.get(carried.places) == carried.pickled or self._initializers.issuperset(
             carried.places
         ):

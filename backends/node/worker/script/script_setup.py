@@ -1,4 +1,8 @@
-"""Making a worker look, to each task, as the application would to a plain call."""
+"""Making a worker look, to each task, as the application would to a plain call.
+
+This runs between any two tasks, and most tasks change nothing. So all that a task could have changed is
+checked by one guard, and is only read and put back when that guard fails.
+"""
 
 import os
 import sys
@@ -13,12 +17,12 @@ from callsheet.backends.node.worker.script.imports import Imports
 from callsheet.backends.node.worker.script.modes import ModeKeeper
 from callsheet.backends.node.worker.script.module_state import StateKeeper
 from callsheet.backends.node.worker.script.randomness import GlobalGenerators
-from callsheet.backends.node.worker.setup import ResolvedSetup as Profile
+from callsheet.backends.node.worker.setup import ResolvedSetup
 
 
 class ScriptSetup:
-    def __init__(self, profile: Profile) -> None:
-        setup = profile.setup
+    def __init__(self, resolved: ResolvedSetup) -> None:
+        setup = resolved.setup
         overlay = {**setup.surroundings.overlay, **(setup.slot.env or {})}
         self.modes = ModeKeeper()
         self.state = StateKeeper()

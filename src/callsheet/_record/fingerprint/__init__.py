@@ -3,8 +3,9 @@
 taking       a task's fingerprint, in named parts so that a change can be told to the user
 values       of any value, and of the script's functions and classes within it
 bytecode     of one function's instructions
-arrays       of an array or a tensor
+arrays       of an array, a tensor or a data frame
 digests      of texts and options
 modules      of what a task reaches in the user's modules
-format1      the first release's fingerprint, by which its records are judged
+process      of what it reads of the command line and the environment
+format1      the first release's fingerprint, by which its records are judged, with `format1_hashing`
 """

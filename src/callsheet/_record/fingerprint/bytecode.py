@@ -1,4 +1,8 @@
-"""A digest of what a function does: not of where it stands, how it is laid out, or its docstrings."""
+"""A digest of what a function does: not of where it stands, how it is laid out, or its docstrings.
+
+A script's functions are described by their bytecode, since that is what travels, and their source may have
+been edited since or may never have been in a file.
+"""
 
 import dis
 import inspect

@@ -1,4 +1,7 @@
-"""The small digests that the fingerprints of every format share, and that therefore must not change."""
+"""The small digests that the fingerprints of every format share.
+
+Stored records hold their results, so a change to one of them would run every recorded task again.
+"""
 
 import hashlib
 from collections.abc import Sequence

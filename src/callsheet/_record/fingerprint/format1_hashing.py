@@ -38,11 +38,11 @@ class _Canonical(Hasher):  # type: ignore[misc]
         if issubclass(type(obj), TaskReference):  # written directly, since a fan-in has very many
             self.write(b"\0handle %d\0" % self._positions[obj])
             return
-        if (parts := self._stand_in(obj)) is not None:
+        if (parts := self._substitute(obj)) is not None:
             obj = ("\0stands in for", *parts)
         super().save(obj)
 
-    def _stand_in(self, obj: Any) -> tuple[object, ...] | None:
+    def _substitute(self, obj: Any) -> tuple[object, ...] | None:
         kind = type(obj)
         if kind in (int, float, str, tuple, list):
             return None
@@ -65,7 +65,7 @@ class _Canonical(Hasher):  # type: ignore[misc]
             )
         if kind is OrderedDict:
             return kind, list(obj.items())
-        return _array_stand_in(obj)
+        return _array_substitute(obj)
 
     def _digest(self, value: object) -> str:
         if repr_says_all(value):
@@ -82,7 +82,7 @@ class _CanonicalWithNumpy(_Canonical, NumpyHasher):  # type: ignore[misc]
             super().save(obj)
 
 
-def _array_stand_in(obj: Any) -> tuple[object, ...] | None:
+def _array_substitute(obj: Any) -> tuple[object, ...] | None:
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy and isinstance(obj, numpy.ndarray) and type(obj) is not numpy.ndarray:
         # A mask or a unit is not among the array's bytes. A map of a file counts for its contents.

@@ -84,7 +84,7 @@ def _add_variable(parts: Parts, source: Source, variable: Variable) -> None:
     if variable.standing in _UNSEEN or (variable.is_alias and variable.standing is not Standing.CHANGED):
         parts.variables.setdefault(name, AS_WRITTEN)
         return
-    if variable.standing is Standing.STRANDED:
+    if variable.standing is Standing.UNSENDABLE:
         parts.variables[name] = "changed, but not in the worker"
         return
     large = _large.setdefault(source, {})

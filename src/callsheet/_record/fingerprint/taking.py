@@ -1,4 +1,8 @@
-"""Taking a task's fingerprint: first of its function, then with its arguments, and last with its inputs."""
+"""Taking a task's fingerprint: first of its function, then with its arguments, and last with its inputs.
+
+The function's part is the slow one and is shared by all the tasks of a sweep, so it is kept for as long as
+its guard holds. Digests are kept by name, so that a record can later say which helper or variable changed.
+"""
 
 import json
 import sys

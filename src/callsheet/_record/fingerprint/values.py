@@ -125,17 +125,13 @@ class Describer:
         is_definition = (
             isinstance(value, FunctionType | type) or is_wrapper(value) or type(value) in DESCRIPTORS
         )
-        if (
-            source is not None
-            and len(path) == 1
-            and not is_definition
-            and provenance.is_clock(source, path[0])
-        ):
-            return
-        if source is not None and not is_definition and is_cache(source, (source.name, *path), value):
-            seeds = [source.syntax.digest(each, False) for each in source.syntax.defining(path)]
-            self._note(self.code, label, self._digest(seeds))
-            return
+        if source is not None and not is_definition:
+            is_clock = len(path) == 1 and provenance.is_clock(source, path[0])
+            if is_clock or is_cache(source, (source.name, *path), value):
+                # Its value is an accident of this run, so only the statements that make it count.
+                made_by = [source.syntax.digest(each, False) for each in source.syntax.defining(path)]
+                self._note(self.code, label, self._digest(made_by))
+                return
         if is_definition and getattr(value, "__name__", path[-1]) == path[-1]:
             self._label, self._met = label, {}
             self._note(self.code, label, self._identity(value))
@@ -344,8 +340,7 @@ class Describer:
         self._label = outer
         self.uses.append(uses)
         if (annotations := _annotations_of(fn)) and not _is_generated(fn):
-            # As text, so that a class which only an annotation names does not count with all its methods.
-            self._note(self.code, label, self._digest(_ADDRESS.sub("", repr(annotations))))
+            self._note(self.code, label, self._of_annotations(annotations))
         self._note(self.docstrings, label, self._digest(fn.__doc__))
         self.reads_docstrings |= uses.reads_docstrings
         home = home_of(fn)
@@ -361,6 +356,10 @@ class Describer:
                     self._note(self.code, full_name, self._named("module", value.__name__))
                 else:
                     self._waiting.append((full_name, source, (name,), value))
+
+    def _of_annotations(self, annotations: Mapping[str, Any]) -> bytes:
+        # As text, so that a class which only an annotation names does not count with all its methods.
+        return self._digest(_ADDRESS.sub("", repr(annotations)))
 
     def _describe_wrapper(self, wrapper: Any) -> list[bytes]:
         kind, attributes = type(wrapper), attributes_of(wrapper)
@@ -380,6 +379,8 @@ class Describer:
         outer, self._label = self._label, name
         annotations = vars(cls).get("__annotations__") or getattr(cls, "__annotations__", {})
         self._note(self.code, name, self._digest((type(cls), cls.__bases__, tuple(annotations))))
+        if annotations and not dataclasses.is_dataclass(cls):  # whose fields have them
+            self._note(self.code, name, self._of_annotations(annotations))
         self._note(self.docstrings, name, self._digest(vars(cls).get("__doc__")))
         self._label = outer
         for attribute, value in vars(cls).items():

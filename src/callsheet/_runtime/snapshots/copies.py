@@ -1,4 +1,7 @@
-"""A copy of a dependency's value, so that the tasks which wait for it get it as it was returned."""
+"""A copy of a dependency's value, so that the tasks which wait for it get it as it was returned.
+
+The application is handed the same object by `await`, and may change it before those tasks start.
+"""
 
 import io
 import pickle

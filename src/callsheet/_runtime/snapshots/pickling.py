@@ -1,4 +1,8 @@
-"""The pickler for a task's function and arguments, and what is said when it fails."""
+"""The pickler for a task's function and arguments, and what is said when it fails.
+
+Pickle's own errors name a type and not a variable. So after a failure, and only then, the arguments and
+variables are pickled one by one to find which it was.
+"""
 
 import os
 from collections.abc import Iterable

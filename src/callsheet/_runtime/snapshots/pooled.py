@@ -1,6 +1,8 @@
 """Snapshots for workers whose script globals last, with their initializer.
 
-The worker's side of this is `backends/node/worker/initializer.py`.
+As in a process pool, what an initializer leaves in the script's globals must be there for later calls. So a
+call does not bring its own copy of the globals that came with the initializer. The worker's side of this is
+`backends/node/worker/initializer.py`.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""The application's environment, directory and modes, and a command's own input."""
+"""The application's environment, directory and modes, and a command's own input.
+
+The application may change any of these between two tasks, so they are compared at every `spawn`. They are
+copied only when they differ.
+"""
 
 import os
 import sys

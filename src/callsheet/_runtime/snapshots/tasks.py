@@ -26,7 +26,9 @@ from callsheet._runtime.snapshots.pickling import (
     variable_at_fault,
 )
 from callsheet._usercode.carrying import CarriedState, CarriedStateCache
-from callsheet._usercode.catalog import catalog
+from callsheet._usercode.catalog import Source, catalog
+from callsheet._usercode.changers import are_results_changed
+from callsheet._usercode.variables import CHANGED_RESULT
 from callsheet.backends.node.worker.arrivals import arrive
 from callsheet.backends.wire import payloads
 from callsheet.backends.wire.payloads import Payload
@@ -88,6 +90,7 @@ class Snapshots:
         self._settings = settings
         self._functions: dict[int, FunctionSnapshot] = {}
         self._generators: dict[int, tuple[object, int]] = {}
+        self._examined_caches: dict[str, Source] = {}
         self._tokens = itertools.count()
         self._initializer: object = None
         self._initializer_size = 0
@@ -100,6 +103,8 @@ class Snapshots:
         guard = guard_of(fn)
         pickled = self._pickle(fn, lambda: "Its function")
         carried = self._state_for(pickled.findings.roots)
+        if pickled.findings.filled_caches:
+            self._warn_of_changed_results(pickled.findings.filled_caches)
         # With a guard it holds no list or dictionary, so it can share an object only with what travels.
         may_share = guard is None or bool(carried.groups)
         if may_share and (wrapped := self._with_arrivals(fn, pickled, [carried], [pickled.findings])):
@@ -215,10 +220,20 @@ class Snapshots:
 
     def _state_for(self, roots: Collection[tuple[str, ...]]) -> CarriedState:
         carried = self.states.get(roots)
-        for variable in carried.stranded:
+        for variable in carried.unsendable:
             if variable.place not in self._set_by_initializer:
                 self.notices.not_carried(label(variable.place), variable.trouble)
         return carried
+
+    def _warn_of_changed_results(self, cached_functions: list[str]) -> None:
+        with catalog.lock:
+            script = catalog.script()
+            for name in cached_functions:
+                # Once for each text of the script, since such a function is pickled anew for every task.
+                if self._examined_caches.get(name) is not script:
+                    self._examined_caches[name] = script
+                    if are_results_changed(script, name):
+                        self.notices.not_carried(name, CHANGED_RESULT)
 
     def _widened(
         self, packed: PackedTaskFunction, more: CarriedState | None, without_function: bool = False
