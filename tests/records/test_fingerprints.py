@@ -263,6 +263,11 @@ def test_clocks_loggers_filled_caches_and_loaded_modules_force_no_run(sweep):
                 _lazy = [1, 2]
             return _lazy
 
+        def by_default(n, memo={}):
+            if n not in memo:
+                memo[n] = n
+            return memo[n]
+
         @memoized
         def a(n): return n
         @functools.cache
@@ -270,7 +275,7 @@ def test_clocks_loggers_filled_caches_and_loaded_modules_force_no_run(sweep):
 
         def run(n):
             log.debug("%s %s", time.time() - START, TODAY)
-            return table(n) + a(n) + b(n) + len(lazy())
+            return table(n) + a(n) + b(n) + by_default(n) + len(lazy())
     """)
     source = f"""{code}
 import sys, model

@@ -161,3 +161,25 @@ def test_large_package_behind_a_computed_import_has_its_settings_and_counts_by_i
         modules = {"big/__init__": "#" * 300_000, "big/solver": f"DT = 1\ndef step(): return DT * {scale}"}
         [warning] = project(source, **modules)
         assert ("name is computed" in warning, project.printed) == (True, [str(2 * scale)])
+
+
+def test_unchanged_state_that_a_worker_cannot_load_fails_nothing(project):
+    model = """
+        class Number:
+            def __new__(cls, n): return super().__new__(cls)
+        DT, STEPS = 1, [lambda: DT, Number(1)]
+
+        def scaled(n, memo={}):
+            if n not in memo:
+                memo[n] = n * DT
+            return memo[n]
+    """
+    source = """
+        import model
+
+        async def main():
+            async with Runtime(cores=1) as rt:
+                for model.DT in (1, 2):
+                    assert await rt.spawn(Task(lambda: model.STEPS[0]() + model.scaled(1))) == 2 * model.DT
+    """
+    assert project(source, model=model) == []

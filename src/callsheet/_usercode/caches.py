@@ -81,7 +81,7 @@ class _Filling:
             asks_first = table in self._looked_up or self._catches_absence
             # A table that numbers words in the order in which they come depends on all the earlier calls.
             has_history = table in self._measured or self._counts
-            if table and asks_first and not has_history and all(map(self._has_all_parameters, keys)):
+            if table and asks_first and not has_history and all(self._says_all(key, table) for key in keys):
                 yield table, True
         if not self._parameters:
             yield from ((name, False) for name in self._assigned & self._compared_with_none if name)
@@ -106,11 +106,12 @@ class _Filling:
             case ast.Compare(owner, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
                 self._compared_with_none.add(last_name(owner))
 
-    def _has_all_parameters(self, key: ast.expr) -> bool:
+    def _says_all(self, key: ast.expr, table: str) -> bool:
+        """Whether a key has every parameter. The table may be one too, as in `def fib(n, memo={})`."""
         names = _names_in(key)
         # The key may have been put in a local variable first.
         behind = [_names_in(value) for name in names for value in self._values.get(name, ())]
-        return self._parameters <= names.union(*behind)
+        return self._parameters - {table} <= names.union(*behind)
 
 
 def _own_nodes(function: Function) -> list[ast.AST]:

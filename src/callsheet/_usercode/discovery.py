@@ -106,7 +106,9 @@ class OutboundPickler(CodePickler):
 
     def reduce_function(self, fn: FunctionType) -> Any:
         if fn.__globals__.get("__name__") in _REBUILDERS:
-            return NotImplemented  # each function's pickle names six of these, so skip looking them up
+            # Each function's pickle names six of these, so skip looking them up.
+            self.findings.by_name.add(id(fn))
+            return NotImplemented
         reduced = super().reduce_function(fn)
         if reduced is NotImplemented or not isinstance(reduced[2], tuple):
             return reduced

@@ -12,11 +12,12 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from callsheet._pickling.bytecode import Chain
 from callsheet._pickling.places import CELL, Place
-from callsheet._usercode.catalog import Source, catalog
+from callsheet._usercode.catalog import Edition, Source, catalog
 from callsheet._usercode.changers import has_fields_assigned_elsewhere
 from callsheet._usercode.trees import Function, definitions_in, last_name, walk
 
@@ -55,7 +56,15 @@ NO_ORIGIN = Origin(False, frozenset(), frozenset())
 
 
 def origin_of(source: Source, path: Sequence[str]) -> Origin:
-    return _trace_of_variable(source, path).origin()
+    if len(path) == 1:
+        return _origin(source, (), path[0], catalog.edition)
+    return _origin(source, tuple(expressions_for(source, path)), None, catalog.edition)
+
+
+@lru_cache(maxsize=16384)
+def _origin(source: Source, nodes: tuple[_Code, ...], name: str | None, _: Edition) -> Origin:
+    """All the attributes of a decorator's wrapper have one origin, which holds until a module is reloaded."""
+    return _Trace(source, nodes, name).origin()
 
 
 def fields_of_the_process(source: Source, path: Sequence[str], generators: Collection[str]) -> set[str]:

@@ -32,6 +32,7 @@ from callsheet._usercode.variables import (
     CHANGED_RESULT,
     Standing,
     Variable,
+    defaults_without_caches,
     examine,
     is_cache,
     pickle_variables,
@@ -259,6 +260,11 @@ class Reach:
         if self._is_cache(maker, place, value):
             return
         self._guard_step(owner, step)
+        if step.endswith("defaults__") and isinstance(owner, FunctionType):
+            positional, named, has_cache = defaults_without_caches(maker, owner)
+            value = positional if step == "__defaults__" else named
+            if has_cache:
+                self.caches.setdefault(place[:2], [])
         if value is not None or not step.endswith("defaults__"):
             self._variable(source or maker, place, value)
 

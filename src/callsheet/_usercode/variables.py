@@ -18,7 +18,7 @@ from callsheet._pickling.picklers import PROTOCOL, CappedFile, TooLarge, attribu
 from callsheet._pickling.places import CELL, Absent, Place
 from callsheet._usercode import changers, provenance
 from callsheet._usercode.catalog import Source
-from callsheet._usercode.discovery import Findings, OutboundPickler, has_identity
+from callsheet._usercode.discovery import Findings, OutboundPickler, defaults_of, has_identity
 from callsheet._usercode.literals import NotLiteral, evaluate, is_literally
 from callsheet._usercode.origins import is_users
 from callsheet._usercode.provenance import NO_ORIGIN, Origin
@@ -70,6 +70,22 @@ def is_cache(source: Source, place: Place, value: object) -> bool:
         return not changers.is_assigned_elsewhere(source, place[1:], by_calls=False)
     # What is built on first use may be a settings object, which other code then changes.
     return not changers.has_fields_assigned_elsewhere(source, [name, *_fields(value)])
+
+
+def defaults_without_caches(source: Source, fn: FunctionType) -> tuple[Any, Any, bool]:
+    """Return `__defaults__` and `__kwdefaults__` with their caches empty, and whether there are any."""
+    place = (source.name, fn.__name__)
+    tables = [
+        (name, value) for name, value in defaults_of(fn) if type(value) is dict and source.has_table(name)
+    ]
+    caches = {id(value) for name, value in tables if is_cache(source, (*place, name), value)}
+    if not caches:
+        return fn.__defaults__, fn.__kwdefaults__, False
+    positional = fn.__defaults__ and tuple({} if id(each) in caches else each for each in fn.__defaults__)
+    named = fn.__kwdefaults__ and {
+        name: {} if id(each) in caches else each for name, each in fn.__kwdefaults__.items()
+    }
+    return positional, named, True
 
 
 def starts_empty(source: Source, place: Place) -> bool:

@@ -40,7 +40,7 @@ from callsheet._usercode.definitions import DESCRIPTORS
 from callsheet._usercode.discovery import closure_of, has_identity, needs_its_module, roots_of
 from callsheet._usercode.literals import NotLiteral, is_literally
 from callsheet._usercode.origins import home_of, is_users
-from callsheet._usercode.variables import is_cache
+from callsheet._usercode.variables import defaults_without_caches, is_cache
 
 AS_WRITTEN = "as written"
 """In place of the digest of a variable that has no value but what the code gives it."""
@@ -336,7 +336,8 @@ class Describer:
         uses, scope = uses_of(fn.__code__), fn.__globals__
         outer, self._label = self._label, label
         self._note(self.code, label, of_bytecode(fn.__code__))
-        self._note(self.code, label, self._digest((fn.__defaults__, fn.__kwdefaults__)))
+        defaults = defaults_without_caches(source, fn)[:2] if source else (fn.__defaults__, fn.__kwdefaults__)
+        self._note(self.code, label, self._digest(defaults))
         self._label = outer
         self.uses.append(uses)
         if (annotations := _annotations_of(fn)) and not _is_generated(fn):
