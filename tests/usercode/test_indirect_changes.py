@@ -183,3 +183,19 @@ def test_unchanged_state_that_a_worker_cannot_load_fails_nothing(project):
                     assert await rt.spawn(Task(lambda: model.STEPS[0]() + model.scaled(1))) == 2 * model.DT
     """
     assert project(source, model=model) == []
+
+
+def test_package_that_hides_a_subpackage_behind_its_function_is_followed_to_the_end(project):
+    modules = {"pkg/__init__": "from .solve import solve", "pkg/solve/__init__": "from .euler import solve"}
+    source = """
+        def run():
+            import pkg
+            return pkg.solve()
+
+        async def main():
+            async with Runtime(cores=1, record="record") as rt:
+                print(await rt.spawn(Task(run, key="run")))
+    """
+    for n in (1, 2):
+        assert project(source, **modules, **{"pkg/solve/euler": f"def solve(): return {n}"}) == []
+        assert project.printed == [str(n)]

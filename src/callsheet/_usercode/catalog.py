@@ -33,6 +33,7 @@ from callsheet._usercode.syntax import Syntax
 from callsheet._usercode.trees import compile_quietly, definitions_in, parse
 
 _CLOCK_SLACK = 60.0  # between this host and a file server
+LONGEST_NAME = 32  # only imports that lead in a circle make longer ones, and would do so without end
 _edition_numbers = itertools.count(1)
 
 
@@ -238,7 +239,7 @@ class Catalog:
 
     def split(self, chain: Chain) -> tuple[Source, Chain] | None:
         """Return the user's module in which a full name lies, and the rest of the name."""
-        source = self.source(chain[0]) if chain else None
+        source = self.source(chain[0]) if 0 < len(chain) <= LONGEST_NAME else None
         if source is None:
             return None
         rest = chain[1:]
@@ -247,12 +248,17 @@ class Catalog:
             if inner is None:
                 break
             # `from .solver import solver` in a package puts the function in the module's place.
-            targets = source.syntax.imports.get(rest[0], ())
-            is_hidden = any(len(target) > len(inner.chain) for target in targets)
-            if is_hidden and not (len(rest) > 1 and rest[1] in inner.syntax.statements):
+            is_hidden = any(len(each) > len(inner.chain) for each in source.syntax.imports.get(rest[0], ()))
+            if is_hidden and not (len(rest) > 1 and self._has_member(inner, rest[1])):
                 break
             source, rest = inner, rest[1:]
         return source, rest
+
+    def _has_member(self, source: Source, name: str) -> bool:
+        syntax = source.syntax
+        if name in syntax.statements or name in syntax.imports or source.star_imports_with(name):
+            return True
+        return source.is_package and self.source(f"{source.name}.{name}") is not None
 
     def users_of(self, source: Source) -> list[Source]:
         """Return the loaded modules that may import one, judging by whether they spell its name."""

@@ -23,7 +23,7 @@ from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.picklers import PROTOCOL, attributes_of, is_dispatcher
 from callsheet._pickling.places import CELL, REGISTRY, Absent, Place, member
 from callsheet._usercode import changers, statements
-from callsheet._usercode.catalog import Source, catalog, stamp_of
+from callsheet._usercode.catalog import LONGEST_NAME, Source, catalog, stamp_of
 from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
 from callsheet._usercode.discovery import ANY_MODULE, is_filled, roots_of
 from callsheet._usercode.edited import keep_contents
@@ -85,7 +85,7 @@ class Reach:
             while self._work:
                 origin, chain = self._work.pop()
                 if chain not in followed:
-                    followed[chain] = self._follow(chain) if chain else []
+                    followed[chain] = self._follow(chain) if 0 < len(chain) <= LONGEST_NAME else []
                 self.leads_to[origin].update(followed[chain])
             self._reconsider()
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from callsheet._pickling.bytecode import Chain, Uses
 from callsheet._pickling.places import Place
-from callsheet._usercode.catalog import Source, catalog
+from callsheet._usercode.catalog import LONGEST_NAME, Source, catalog
 from callsheet._usercode.discovery import ANY_MODULE
 
 AT_IMPORT = "(what it does as it is imported)"
@@ -40,7 +40,7 @@ def follow(chains: Iterable[Chain], enters: Callable[[Source], bool] = lambda _:
 
     while work:
         while work:
-            if (chain := work.pop()) in seen or not chain:
+            if (chain := work.pop()) in seen or not 0 < len(chain) <= LONGEST_NAME:
                 continue
             seen.add(chain)
             located = catalog.split(chain)
