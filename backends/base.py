@@ -44,6 +44,8 @@ class Backend(Actor):
     _lookahead: float = 0.0
     """For backends with core queues: the seconds after which a core queue without news counts as stuck."""
 
+    _has_agents = False
+
     def start(self) -> Sequence[Host]:
         """Get ready, and return the hosts. This may block. It is called again if the runtime restarts."""
         raise NotImplementedError(f"{type(self).__name__} must define start()")
@@ -95,7 +97,7 @@ class Backend(Actor):
         """
         from callsheet.backends.invocation import Invocation
 
-        return Invocation(launch, rank, self._settings, self._reactor, folder)
+        return Invocation(launch, rank, self._settings, self._reactor, folder, self.features)
 
     def follow(self, launch: Launch, call: Callable[..., object], *args: object) -> None:
         """Run `call(*args)` on a new thread. If it raises, the task fails with that traceback."""
@@ -137,6 +139,12 @@ class Backend(Actor):
 
     def _obstacle(self, plan: Plan) -> str | None:
         """Say why a task that needs only declared features still cannot run here."""
+        options = plan.options
+        if options.stall_timeout and (options.stdout or options.stderr) and not self._has_agents:
+            name = type(self).__name__
+            return (
+                f"has a stall_timeout, but {name} cannot see output that goes to a file. Use timeout instead."
+            )
         return None
 
 

@@ -94,7 +94,9 @@ class AttemptState:
         ranks = [self._evidence(rank, transcript, hints.get(rank), tail_bytes) for rank in self.exits]
         return judge(ranks, deadline)
 
-    def _evidence(self, rank: int, transcript: Transcript | None, hint: Hint | None, tail_bytes: int) -> Evidence:
+    def _evidence(
+        self, rank: int, transcript: Transcript | None, hint: Hint | None, tail_bytes: int
+    ) -> Evidence:
         launch, exited = self.launch, self.exits[rank]
         stderr_tail = transcript.last(rank, "stderr", tail_bytes) if transcript else ""
         if isinstance(found := exited.value, Redirected):

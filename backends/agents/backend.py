@@ -31,6 +31,7 @@ class AgentBackend(Backend):
 
     features: Set[str] = frozenset(FEATURES) - {"dragon"}
     blocking = False
+    _has_agents = True
 
     def _attach(self, *args: Any) -> None:
         super()._attach(*args)

@@ -42,7 +42,9 @@ def is_ours(filename: str) -> bool:
 
 def is_called_by_tasks(filename: str, function: str) -> bool:
     """Whether it is one of our frames that lie on top of the task's own, and not below them."""
-    return function in ("write", "send_beat", "beat", "heartbeat", "context", "describe") and is_ours(filename)
+    return function in ("write", "send_beat", "beat", "heartbeat", "context", "describe") and is_ours(
+        filename
+    )
 
 
 def send_beat(answers: int) -> None:

@@ -199,9 +199,7 @@ class FunctionRunner:
             else:
                 payload = payloads.dumps(value, self._settings, HomewardPickler)
         except BaseException as error:
-            return self._cannot_travel(
-                f"Its result, of type {kind.__name__}, could not be pickled", error
-            )
+            return self._cannot_travel(f"Its result, of type {kind.__name__}, could not be pickled", error)
         return make(Outcome, (ended, 0, payload, False))
 
     def _take_notes(self, start: StartRank, draws: Draws | None) -> list[Any]:

@@ -35,7 +35,9 @@ def main(folder: str) -> NoReturn:
 
 def _run(program: Program, cwd: str | None, streams: dict[int, int]) -> Outcome:
     try:
-        child = subprocess.Popen(program.argv, cwd=cwd, stdout=streams.get(STDOUT), stderr=streams.get(STDERR))
+        child = subprocess.Popen(
+            program.argv, cwd=cwd, stdout=streams.get(STDOUT), stderr=streams.get(STDERR)
+        )
     except OSError as error:
         raise CannotStart(f"It could not be started: {error}") from error
     # The backend's signals are for the program, which this must outlive to say how it ended.

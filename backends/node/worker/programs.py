@@ -16,7 +16,6 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from callsheet._model.failures import FailureKind
 from callsheet._model.requests import Program
 from callsheet._model.settings import Settings
 from callsheet.backends.node import probe
@@ -128,7 +127,9 @@ class ProgramRunner:
             except OSError as error:
                 if error.errno != errno.ENOEXEC or not scripts.lacks_interpreter(path):
                     raise CannotStart(_explain(path, resolved.cwd, error)) from error
-        return self._start(program._replace(argv=scripts.through_shell(path, program.argv)), resolved, streams)
+        return self._start(
+            program._replace(argv=scripts.through_shell(path, program.argv)), resolved, streams
+        )
 
 
 def _is_named_pipe(path: str) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,11 +27,39 @@ _SECONDS = click.FloatRange(min=0, min_open=True)
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 _run = click.option("--run", type=_COUNT, metavar="N", help="Look at an earlier run, not the last.")
 
+_TASK_OPTIONS = (
+    click.option("--mpi", is_flag=True, help="Make the ranks an MPI_COMM_WORLD."),
+    click.option("--gpus", type=click.IntRange(min=0), metavar="N", help="GPUs per rank."),
+    click.option("--timeout", type=_SECONDS, metavar="S", help="Stop an attempt after S seconds."),
+    click.option(
+        "--stall-timeout", type=_SECONDS, metavar="S", help="Stop one that is silent for S seconds."
+    ),
+    click.option(
+        "--retries", type=click.IntRange(min=0), default=0, metavar="N", help="Try up to N more times."
+    ),
+    click.option(
+        "--grace", type=click.FloatRange(min=0), default=5.0, metavar="S", help="SIGTERM to SIGKILL."
+    ),
+)
+
+
+def _task_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_TASK_OPTIONS):
+        command = option(command)
+    return command
+
+
+def _variables(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    for each in given:
+        if "=" not in each:
+            raise click.BadParameter(f"{each!r} has no value. Write NAME=VALUE.")
+    return dict(each.split("=", 1) for each in given)
+
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[Record]:
     """Open a record, and turn any trouble with it or with the output into a one-line error."""
-    from callsheet._cli.text import one_line
+    from callsheet._cli.harmless import one_line
     from callsheet._record.folder import RecordError
     from callsheet._record.reader import Record
 
@@ -64,13 +92,8 @@ def main() -> None:
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.option("-n", "--ranks", type=_COUNT, default=1, metavar="N", help="Start N ranks together.")
 @click.option("-m", "--module", is_flag=True, help="CMD is a Python module, as for python -m.")
-@click.option("--mpi", is_flag=True, help="Make the ranks an MPI_COMM_WORLD.")
 @click.option("--cores", type=_COUNT, metavar="N", help="Cores per rank. By default they share all of them.")
-@click.option("--gpus", type=click.IntRange(min=0), metavar="N", help="GPUs per rank.")
-@click.option("--timeout", type=_SECONDS, metavar="S", help="Stop an attempt after S seconds.")
-@click.option("--stall-timeout", type=_SECONDS, metavar="S", help="Stop one that is silent for S seconds.")
-@click.option("--retries", type=click.IntRange(min=0), default=0, metavar="N", help="Try up to N more times.")
-@click.option("--grace", type=click.FloatRange(min=0), default=5.0, metavar="S", help="SIGTERM to SIGKILL.")
+@_task_options
 @click.option("--record", type=click.Path(path_type=Path), metavar="DIR", help="Keep a record in DIR.")
 @click.argument("command", metavar="[--] CMD...", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(**options: Any) -> None:
@@ -82,6 +105,55 @@ def run(**options: Any) -> None:
     from callsheet._cli.run import Request, launch
 
     sys.exit(launch(Request(**options)))
+
+
+@main.command()
+@click.option("--table", metavar="FILE", help="Run PROGRAM for each row of a CSV or TSV file.")
+@click.option("--encoding", metavar="NAME", help="The file's, if it is not UTF-8 and has no byte-order mark.")
+@click.option("-j", "--jobs", type=_COUNT, metavar="N", help="Run N at a time on a host, whatever its cores.")
+@click.option("--record", type=click.Path(path_type=Path), metavar="DIR", help="Record in DIR, and resume.")
+@click.option("--dry-run", is_flag=True, help="Check and print the commands, and run none.")
+@click.option("--halt", is_flag=True, help="Stop everything at the first failure.")
+@click.option("--progress/--no-progress", default=True, help="Show progress on stderr, which is the default.")
+@click.option(
+    "--pipefail/--no-pipefail", default=None, help="Whether any stage fails a line. By default it does."
+)
+@click.option("--workdir", metavar="DIR", help="Run in DIR, which is made if it is absent.")
+@click.option("--stdout", metavar="FILE", help="Send the output to FILE.")
+@click.option("--stderr", metavar="FILE", help="Send the errors to FILE.")
+@click.option(
+    "--input", "inputs", multiple=True, metavar="PATH", help="A file, folder or pattern that it reads."
+)
+@click.option("--output", "outputs", multiple=True, metavar="PATH", help="One that it must write.")
+@click.option("--env", multiple=True, callback=_variables, metavar="NAME=VALUE", help="Set a variable.")
+@click.option(
+    "--version", metavar="TEXT", help="With --record, an edited script reruns nothing while this stays."
+)
+@click.option("--host", metavar="NAME", help="Run on this host only.")
+@click.option("-n", "--ranks", type=_COUNT, metavar="N", help="Start N ranks for each command.")
+@click.option("--cores", type=_COUNT, default=1, metavar="N", help="Cores per command, or per rank.")
+@_task_options
+@click.argument(
+    "words", metavar="FILE | --table FILE -- PROGRAM {column}...", nargs=-1, type=click.UNPROCESSED
+)
+def batch(**options: Any) -> None:
+    """Run each line of FILE as a shell command, or a program for each row of a table.
+
+    FILE may be - for stdin. With --table, {column} stands for a row's cell in the program's arguments and in
+    --workdir, --stdout, --stderr, --input and --output. The exit status is 0 only if every command succeeds.
+    """
+    from callsheet._cli.batch.running import Request, run_batch
+
+    request = Request(**options)
+    if request.table is None and len(request.words) != 1:
+        raise click.UsageError(
+            "Give one FILE of commands, or - for stdin. To fill in a command, use --table."
+        )
+    if request.table is not None and not request.words:
+        raise click.UsageError("Give the command after the table: --table FILE -- PROGRAM {column}...")
+    if request.table is not None and request.pipefail:
+        raise click.UsageError("--pipefail is for lines. A table's commands do not go through a shell.")
+    sys.exit(run_batch(request))
 
 
 @main.command()

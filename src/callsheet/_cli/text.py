@@ -1,12 +1,6 @@
-"""Phrases that the commands share, and printing what tasks wrote without letting it command the terminal.
-
-A task's name, message or output can hold escape sequences that move the cursor or clear the screen. So text
-from a record goes through `harmless` before it is shown, as it does in `styled`, `lines` and `one_line`. Only
-`callsheet logs` passes bytes on as they are.
-"""
+"""Phrases that the commands share. `styled` and `lines` make a task's text `harmless` as they style it."""
 
 import os
-import re
 import shlex
 import time
 from datetime import timedelta
@@ -14,6 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.text import Text
 
+from callsheet._cli.harmless import harmless, one_line
 from callsheet._record.reader import Record, Run, TaskRow
 
 COLOURS = {
@@ -24,24 +19,11 @@ COLOURS = {
     "RUNNING": "cyan",
 }
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
 
 def console(stderr: bool = False) -> Console:
     """Lines are not wrapped, so that they can be searched and pasted."""
     colours = None if os.environ.get("NO_COLOR") else "auto"  # rich by itself would keep bold and dim
     return Console(stderr=stderr, soft_wrap=True, markup=False, highlight=False, color_system=colours)  # type: ignore[arg-type]
-
-
-def harmless(text: str) -> str:
-    """Drop colour codes, and spell out every other control character but tab and newline."""
-    plain = _COLOUR_CODE.sub("", text)
-    return _CONTROL.sub(lambda found: f"\\x{ord(found.group()):02x}", plain)
-
-
-def one_line(text: str) -> str:
-    return harmless(text).replace("\n", "\\n")
 
 
 def first_line(value: object) -> str:

@@ -41,7 +41,9 @@ class Files(NamedTuple):
     record: str | None = None
     """The record's folder, if the task's value is to be stored. Only then are files hashed."""
     named: Mapping[str, Use] | None = None
-    """The words that may be files, relative to `base`. None if the task is not searched for any."""
+    """The words that may be files, relative to `base`."""
+    takes_values: bool = False
+    """Whether the values of the handles among its arguments are still to be searched for more."""
 
     def name_of(self, given: str) -> str:
         """Return a path that is relative to `directory` as one that is relative to `base`."""

@@ -13,7 +13,7 @@ from functools import partial
 from string import Template
 from typing import Any, TypeAlias
 
-from callsheet._model.files import Use, is_pattern
+from callsheet._model.files import Files, Use, is_pattern
 
 Word: TypeAlias = tuple[str, Use]
 
@@ -137,3 +137,11 @@ def as_names(words: Iterable[Word], directory: str) -> dict[str, Use]:
             elif use not in (Use.ANY, earlier):
                 names[name] = Use.ANY  # as when one command of a line writes it, and the next reads it
     return names
+
+
+def with_values(files: Files, values: Iterable[object]) -> Files:
+    """Add the files that a task is given by its dependencies, which often return what they have written."""
+    if not files.takes_values:
+        return files
+    named = as_names(in_arguments(None, values), files.directory) | dict(files.named or {})
+    return files._replace(named=named, takes_values=False)

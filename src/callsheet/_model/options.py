@@ -224,6 +224,11 @@ class Options(NamedTuple):
     pipefail: bool = False
 
     @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return sum(group.count for group in self.ranks) if isinstance(self.ranks, tuple) else self.ranks or 1
+
+    @property
     def directory(self) -> str | None:
         return self.cwd or self.workdir
 
@@ -274,9 +279,10 @@ def check_options(what: str, given: Mapping[str, object]) -> Options:
 
 def _check_files(options: Options) -> None:
     if options.cwd is not None and options.workdir is not None:
-        raise ValueError("Give cwd or workdir, not both. They are alike, but workdir is made if it is absent.")
-    ranks = options.ranks or 1
-    size = ranks if isinstance(ranks, int) else sum(group.count for group in ranks)
+        raise ValueError(
+            "Give cwd or workdir, not both. They are alike, but workdir is made if it is absent."
+        )
+    size = options.size
     for name, path in (("stdout", options.stdout), ("stderr", options.stderr)):
         if path is None or path == os.devnull:
             continue

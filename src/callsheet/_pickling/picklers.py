@@ -17,8 +17,10 @@ import re
 import sys
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import _lru_cache_wrapper, cached_property, lru_cache, singledispatch
-from types import CodeType, FrameType, FunctionType
+from inspect import iscoroutinefunction
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -37,7 +39,10 @@ find_by_name = _lookup_module_and_qualname
 _PICKLING_MODULES = ("callsheet.backends", "callsheet._", "cloudpickle")
 
 _DISPATCHER_CODE = singledispatch(repr).__code__  # type: ignore[attr-defined]
+_LARGEST_GUESS = 64 * 1024  # bytes, for a global that goes along only in case it is looked up
 _born_here: weakref.WeakSet[type] = weakref.WeakSet()
+_trying = ContextVar("_trying", default=False)
+"""Set during a trial pickle, which must not start another: the function that guesses is a global too."""
 
 
 class Call:
@@ -104,11 +109,47 @@ def attributes_of(obj: object) -> dict[str, Any]:
 
 def globals_of(fn: FunctionType) -> list[str]:
     """Return the globals that it needs. cloudpickle misses those named in a class's body or a string."""
-    uses = uses_of(fn.__code__)
+    uses, scope = uses_of(fn.__code__), fn.__globals__
     names = [chain[0] for chain in uses.globals]
     if uses.looks_up_by_name:
-        names += sorted({word for text in uses.strings for word in re.findall(r"\w+", text)})
-    return [name for name in dict.fromkeys(names) if name in fn.__globals__ and name != "__builtins__"]
+        words = {word for text in uses.strings for word in re.findall(r"\w+", text)}
+        names += sorted(words)
+        if uses.computes_names and not _trying.get():
+            names += _may_be_looked_up(scope, words)
+    if "__subclasses__" in uses.names:  # a worker has only the classes that it is sent
+        classes = [(name, value) for name, value in list(scope.items()) if isinstance(value, type)]
+        names += [
+            name for name, cls in classes if cls.__module__ == "__main__" and cls.__base__ is not object
+        ]
+    return [name for name in dict.fromkeys(names) if name in scope and name != "__builtins__"]
+
+
+def _may_be_looked_up(scope: dict[str, Any], words: set[str]) -> list[str]:
+    """Guess what `globals()[name]` may find. To take every global would take the runtime along too.
+
+    A name that fits a part which the code spells, as in `f"solve_{kind}"`, is taken whatever its size.
+    """
+    prefixes = tuple(word for word in words if word.endswith("_") and word.strip("_"))
+    suffixes = tuple(word for word in words if word.startswith("_") and word.strip("_"))
+    found = []
+    for name, value in list(scope.items()):
+        # A coroutine function is most likely the script's `main`, which leads to everything else.
+        if not (name.startswith("_") or isinstance(value, ModuleType) or iscoroutinefunction(value)):
+            fits = name.startswith(prefixes) or name.endswith(suffixes)
+            if _can_be_pickled(value, sys.maxsize if fits else _LARGEST_GUESS):
+                found.append(name)
+    return found
+
+
+def _can_be_pickled(value: object, limit: int) -> bool:
+    token = _trying.set(True)
+    try:
+        CodePickler(CappedFile(limit), PROTOCOL).dump(value)
+    except Exception:
+        return False  # should the task ask for it after all, its KeyError has the name
+    finally:
+        _trying.reset(token)
+    return True
 
 
 def _reduce_code(code: CodeType) -> Any:

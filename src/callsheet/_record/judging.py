@@ -1,14 +1,21 @@
-"""Comparing a task with what a record has under its key."""
+"""Comparing a task with what a record has under its key.
 
-from collections.abc import Callable, Mapping
+The parts of the fingerprint are compared one by one, so that the answer has a reason that can be told to the
+user. A row of format 1 has none of today's parts, and is compared by the fingerprint that wrote it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from callsheet._pickling.modes import MODES
+from callsheet._model.files import Seen
+from callsheet._pickling.known_modes import MODES
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests
+from callsheet._record.fingerprint.process import ENVIRONMENT
 from callsheet._record.fingerprint.taking import Fingerprint
 from callsheet._record.fingerprint.values import AS_WRITTEN
 from callsheet._record.resuming import Reason
+from callsheet._record.seen_files import input_digests
 from callsheet._record.store import Earlier, Stored
 
 _BY_STATE = {"FAILED": Reason.FAILED, "CANCELED": Reason.CANCELED}
@@ -30,9 +37,9 @@ def stored_form(taken: Fingerprint) -> Stored:
     return Stored(taken.code_digest, taken.arguments, taken.options, taken.inputs, *tables)
 
 
-def identity_of(key: str, stored: Stored) -> str:
-    """Return a digest of how a task's value was made."""
-    return of_digests([key, *stored[:4], stored.variables])
+def identity_of(key: str, stored: Stored, seen: Sequence[Seen] = ()) -> str:
+    """Return a digest of how a task's value was made, and from which files."""
+    return of_digests([key, *stored[:4], stored.variables, *input_digests(seen)])
 
 
 def judge(
@@ -86,5 +93,6 @@ def _changed_variables(old: Mapping[str, str], now: Fingerprint) -> list[str]:
     new = now.variables.entries
     # Under a `version` the code may have been edited to read other variables, which is no change in them.
     names = old.keys() & new.keys() if now.version else old.keys() | new.keys()
-    names |= (old.keys() | new.keys()) & MODES.keys()  # which are listed only when they are not the default
+    # These are listed only when the application has set them, so one that has come or gone has changed.
+    names |= {name for name in old.keys() ^ new.keys() if name in MODES or name.startswith(ENVIRONMENT)}
     return sorted(name for name in names if old.get(name, AS_WRITTEN) != new.get(name, AS_WRITTEN))

@@ -20,15 +20,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from callsheet._model.facts import StreamName
+from callsheet._model.files import Seen
 from callsheet._model.resources import Host, Slot
 from callsheet._model.settings import MIB, Settings
-from callsheet._record import stored
+from callsheet._record import seen_files, stored
 from callsheet._record.entries import Subject, options_json
 from callsheet._record.fingerprint import format1
-from callsheet._record.fingerprint.taking import Fingerprint
+from callsheet._record.fingerprint.taking import Fingerprint, Table
 from callsheet._record.folder import RecordError, output_file, values_file
 from callsheet._record.judging import Judgement, judge, stored_form
 from callsheet._record.resuming import Reason
+from callsheet._record.seen_files import FilesRow
 from callsheet._record.store import NULL, Earlier, Row, Store, Stored
 from callsheet.actors.actor import Actor
 from callsheet.actors.view import TaskDetails
@@ -51,6 +53,7 @@ _TABLES = (
     "results",
     "adopted",
     "changes",
+    "files",
 )
 
 
@@ -84,6 +87,19 @@ class Returned(NamedTuple):
     task: int
     fingerprint: Fingerprint
     pickled: bytes
+    files: FilesRow | None
+
+
+class FilesRenewed(NamedTuple):
+    """The files of an earlier run's task are the same, but have other stamps."""
+
+    earlier: Earlier
+    files: FilesRow
+
+
+class FilesChanged(NamedTuple):
+    task: int
+    names: Sequence[str]
 
 
 class Consult(NamedTuple):
@@ -105,6 +121,8 @@ class Answer(NamedTuple):
     judgement: Judgement
     earlier: Earlier | None = None
     value: object = None
+    seen: tuple[Seen, ...] | None = ()
+    """The files on which the value still depends. None if it was stored without a look at them."""
 
 
 class Recorder(Actor):
@@ -163,6 +181,12 @@ class Recorder(Actor):
 
     def on_returned(self, message: Returned) -> None:
         self._values.append(message)
+
+    def on_files_renewed(self, message: FilesRenewed) -> None:
+        self._keep_files(message.earlier.run, message.earlier.task, message.files)
+
+    def on_files_changed(self, message: FilesChanged) -> None:
+        self._rows["changes"].append((self._store.run, message.task, json.dumps(message.names)))
 
     def on_consult(self, message: Consult) -> None:
         self._questions.append(message)
@@ -240,17 +264,24 @@ class Recorder(Actor):
             return Answer(question.task, Judgement(Reason.UNREADABLE), earlier)
         if judgement.by_format_1:  # from now on, an edit to a helper is noticed
             self._rows["adopted"].append((earlier.run, earlier.task, *self._kept(question.fingerprint)))
-        return Answer(question.task, judgement, earlier, value)
+        seen = None if judgement.by_format_1 else seen_files.loads(earlier.seen, self._store.table)
+        return Answer(question.task, judgement, earlier, value, seen)
 
     def _kept(self, fingerprint: Fingerprint) -> Stored:
         """Return a fingerprint's row, and see to it that its parts are written."""
         for table in (fingerprint.code, fingerprint.variables, fingerprint.libraries):
-            if table.digest and table.digest not in self._parts_written:
-                if len(self._parts_written) >= _DESCRIPTIONS_KEPT:
-                    self._parts_written.clear()
-                self._parts_written.add(table.digest)
-                self._rows["parts"].append((table.digest, table.text))
+            self._keep_part(table)
         return stored_form(fingerprint)
+
+    def _keep_part(self, table: Table) -> None:
+        if table.digest and table.digest not in self._parts_written:
+            if len(self._parts_written) >= _DESCRIPTIONS_KEPT:
+                self._parts_written.clear()
+            self._parts_written.add(table.digest)
+            self._rows["parts"].append((table.digest, table.text))
+
+    def _keep_files(self, run: int, task: int, files: FilesRow) -> None:
+        self._rows["files"].append((run, task, files.host, seen_files.dumps(files.seen, self._keep_part)))
 
     def _flush(self, last: bool) -> None:
         changes = list(map(self._latest.pop, list(self._latest)))
@@ -303,7 +334,9 @@ class Recorder(Actor):
             values_file(self._store.folder, run), [v.pickled for v in values], "values are"
         )
         if position is not None:
-            for task, fingerprint, data in values:
+            for task, fingerprint, data, files in values:
+                if files is not None:
+                    self._keep_files(run, task, files)
                 row, place = self._kept(fingerprint), (position, len(data), zlib.crc32(data))
                 self._rows["results"].append((run, task, *row[:4], *place, *row[4:]))
                 position += len(data)

@@ -1,4 +1,7 @@
-"""Whether a task with a key runs again, and why."""
+"""The reasons for which a task with a key runs again, and the words for them.
+
+A record stores the reason and not its words, so the resume summary and the command line share this wording.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -19,6 +22,8 @@ class Reason(StrEnum):
     ARGUMENTS = "arguments"
     OPTIONS = "options"
     INPUTS = "inputs"
+    FILES = "files"
+    UNCHECKED = "unchecked"
     UNHASHABLE = "unhashable"
     UNSTORED = "unstored"
     UNREADABLE = "unreadable"
@@ -34,6 +39,8 @@ _PHRASES: dict[str, str] = {
     Reason.ARGUMENTS: "arguments changed",
     Reason.OPTIONS: "options changed",
     Reason.INPUTS: "a dependency changed",
+    Reason.FILES: "a file changed",
+    Reason.UNCHECKED: "files could not be checked",
     Reason.UNHASHABLE: "could not be fingerprinted",
     Reason.UNSTORED: "value was not stored",
     Reason.UNREADABLE: "stored value could not be loaded",

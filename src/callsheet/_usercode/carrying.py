@@ -1,4 +1,9 @@
-"""Packing what a reach has found to travel."""
+"""Packing the variables that a reach has found to travel.
+
+Each is pickled by itself, so that a worker can keep its own where the two are equal. Variables that hold the
+same object are pickled together, or they would arrive with a copy each. The result serves every task with the
+same roots until the reach's guard fails.
+"""
 
 import hashlib
 import os
@@ -13,8 +18,9 @@ from callsheet._pickling.picklers import PROTOCOL
 from callsheet._pickling.places import Place
 from callsheet._pickling.state import Cache, Carried, ModuleState
 from callsheet._usercode.discovery import Findings, has_identity
+from callsheet._usercode.literals import is_literally
 from callsheet._usercode.reach import Reach
-from callsheet._usercode.variables import Standing, Variable, is_literally, pickle_variables
+from callsheet._usercode.variables import Standing, Variable, pickle_variables
 
 _KEPT = 128
 
@@ -31,7 +37,7 @@ class CarriedState:
         ]
         self.groups = _sharing_objects(_in_order(reach))
         """The variables that travel. Those of one group hold the same objects."""
-        self.stranded = [each for each in reach.variables.values() if each.standing is Standing.STRANDED]
+        self.unsendable = [each for each in reach.variables.values() if each.standing is Standing.UNSENDABLE]
         self.reseeded = {name for uses in reach.uses for name in uses.reseeded}
         self.classes = [cls for group in self.groups for each in group for cls in each.findings.classes]
         carried = tuple(map(_packed, self.groups))
@@ -96,12 +102,12 @@ class CarriedStateCache:
 
     def get(self, roots: Collection[Chain]) -> CarriedState:
         """Return the same object again for as long as all that the roots lead to is unchanged."""
-        cargo = self._known.get(key := frozenset(roots))
-        if cargo is None or not cargo.reach.guard.holds():
+        carried = self._known.get(key := frozenset(roots))
+        if carried is None or not carried.reach.guard.holds():
             if len(self._known) >= _KEPT:
                 self._known.clear()
-            cargo = self._known[key] = CarriedState(Reach(roots, self._settings))
-        return cargo
+            carried = self._known[key] = CarriedState(Reach(roots, self._settings))
+        return carried
 
 
 def _pickled(state: ModuleState) -> bytes:

@@ -13,7 +13,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import _lru_cache_wrapper, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,15 +22,17 @@ from callsheet._pickling.bytecode import Chain, Uses, uses_of
 from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.picklers import PROTOCOL, attributes_of, is_dispatcher
 from callsheet._pickling.places import CELL, REGISTRY, Absent, Place, member
-from callsheet._usercode import provenance, statements
-from callsheet._usercode.catalog import Source, catalog, stamp_of
+from callsheet._usercode import changers, statements
+from callsheet._usercode.catalog import LONGEST_NAME, Source, catalog, stamp_of
 from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
-from callsheet._usercode.discovery import ANY_MODULE, roots_of
+from callsheet._usercode.discovery import ANY_MODULE, is_filled, roots_of
 from callsheet._usercode.edited import keep_contents
 from callsheet._usercode.origins import home_of, is_users
 from callsheet._usercode.variables import (
+    CHANGED_RESULT,
     Standing,
     Variable,
+    defaults_without_caches,
     examine,
     is_cache,
     pickle_variables,
@@ -38,6 +40,7 @@ from callsheet._usercode.variables import (
 )
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
+_LARGEST_PACKAGE_WALKED = 250_000  # bytes of source
 
 
 class Reach:
@@ -53,6 +56,8 @@ class Reach:
         """The functions of modules whose text is no longer the one that was imported."""
         self.libraries: set[str] = set()
         self.imports_by_name = False
+        self.whole_packages: dict[str, list[Source]] = {}
+        """The large packages into which an import by a computed name may lead."""
         self.uses: list[Uses] = []
         self.caches: defaultdict[Place, list[Place]] = defaultdict(list)
         """The globals that may keep results in a worker, each with the caches in it that can be emptied."""
@@ -60,7 +65,7 @@ class Reach:
         """Between globals."""
         self._settings = settings
         self._work: list[tuple[Place, Chain]] = [((), root) for root in roots]
-        with catalog.lock:
+        with catalog.at_work():
             if self._work:
                 self._catch_up()
                 self._walk()
@@ -80,7 +85,7 @@ class Reach:
             while self._work:
                 origin, chain = self._work.pop()
                 if chain not in followed:
-                    followed[chain] = self._follow(chain) if chain else []
+                    followed[chain] = self._follow(chain) if 0 < len(chain) <= LONGEST_NAME else []
                 self.leads_to[origin].update(followed[chain])
             self._reconsider()
 
@@ -90,9 +95,7 @@ class Reach:
     def _follow(self, chain: Chain) -> list[Place]:
         """Return the globals that a full name leads to at once."""
         if chain == ANY_MODULE:
-            self.imports_by_name = True
-            self.guard.length(sys.modules)
-            return [place for each in catalog.loaded() for place in self._follow(tuple(each.name.split(".")))]
+            return self._follow_any_module()
         name, rest = chain[0], chain[1:]
         reached: list[Place] = []
         while True:
@@ -122,6 +125,30 @@ class Reach:
                     return reached
             name, rest = inner, rest[1:]
 
+    def _follow_any_module(self) -> list[Place]:
+        """Follow an import whose name is computed, which may lead into any module that is loaded.
+
+        Walking all of a large package would hold `spawn` up for minutes. Such a package counts by its text
+        instead, and of its state only what the script and the small packages are seen to change travels.
+        """
+        self.imports_by_name = True
+        self.guard.length(sys.modules)
+        packages: defaultdict[str, list[Source]] = defaultdict(list)
+        for source in catalog.loaded():
+            packages[source.chain[0]].append(source)
+        small: list[Source] = []
+        for name, sources in packages.items():
+            if sum(len(source.text or b"") for source in sources) > _LARGEST_PACKAGE_WALKED:
+                self.whole_packages[name] = sources
+            else:
+                small += sources
+        chains = [source.chain for source in small]
+        for source in (catalog.script(), *small):
+            if source.mentions(self.whole_packages):
+                seen = source.changes.changed | set(filter(_is_a_writer, source.changes.called))
+                chains += sorted(chain for chain in seen if chain[0] in self.whole_packages)
+        return [place for chain in chains for place in self._follow(chain)]
+
     def _members(self, source: Source) -> dict[str, Any]:
         members = attributes_of(sys.modules[source.name])
         if source.name not in self.sources:
@@ -140,7 +167,7 @@ class Reach:
         self.unloaded.append(chain)
         self.uses += found.uses
         # A worker imports it once, and what it computes then may depend on what the application has set.
-        place = (provenance.split(chain)[0].name, "__name__")  # type: ignore[index]
+        place = (catalog.split(chain)[0].name, "__name__")  # type: ignore[index]
         self.caches.setdefault(place, [])
         self._go_on(place, found.beyond)
         return place
@@ -183,7 +210,8 @@ class Reach:
                     self._part(source, (*place, name, "__defaults__"), value)
             else:
                 self._attribute(source, (*place, name), cls)
-        if any(source.caches.values()):  # its instances may have tables of their own
+        # Its instances may have tables of their own.
+        if any(cache.is_table for cache in source.syntax.caches.values()):
             self.caches.setdefault(place[:2], [])
 
     def _layer(self, source: Source, place: Place, layer: Any, layers: set[int]) -> None:
@@ -207,6 +235,8 @@ class Reach:
             if not is_users(maker) and type(layer) not in DESCRIPTORS:
                 # Such as `functools.cache`, or a compiler that freezes globals.
                 self.caches[place[:2]] += [place] * hasattr(layer, "cache_clear")
+                if type(layer) is _lru_cache_wrapper and len(place) == 2:
+                    self._cached_results(source, place, layer)
         for step in steps:
             if id(inner := member(layer, step)) in layers:
                 self._guard_step(layer, step)
@@ -218,6 +248,11 @@ class Reach:
             self.guard.length(layer.registry)
             self._variable(source, (*place, REGISTRY), dict(layer.registry))
 
+    def _cached_results(self, source: Source, place: Place, cached: Any) -> None:
+        """After `get_settings().dt = 0.5`, the cache is state. Nothing can read it, or fill a worker's."""
+        if changers.are_results_changed(source, place[1]) and self.guard.equal(is_filled, cached):
+            self.variables[place] = Variable(place, None, Standing.UNSENDABLE, trouble=CHANGED_RESULT)
+
     def _part(self, maker: Source, place: Place, owner: Any, source: Source | None = None) -> None:
         """Look at a default, a closure's variable or an attribute of a function that `maker`'s code made."""
         step = place[-1]
@@ -225,6 +260,11 @@ class Reach:
         if self._is_cache(maker, place, value):
             return
         self._guard_step(owner, step)
+        if step.endswith("defaults__") and isinstance(owner, FunctionType):
+            positional, named, has_cache = defaults_without_caches(maker, owner)
+            value = positional if step == "__defaults__" else named
+            if has_cache:
+                self.caches.setdefault(place[:2], [])
         if value is not None or not step.endswith("defaults__"):
             self._variable(source or maker, place, value)
 
@@ -265,16 +305,18 @@ class Reach:
         self.guard.equal(partial(_pickled, variable, self._settings.module_state_bytes))
 
     def _reconsider(self) -> None:
-        """What is too large to compare, or cannot be pickled, may be made from what was changed."""
+        """A variable that is not compared may have been made from one that was changed, such as a seed."""
         changed = [each for each in self.variables.values() if each.standing is Standing.CHANGED]
         for variable in list(self.variables.values()):
-            if not variable.trouble or variable.standing is Standing.STRANDED:
+            is_drawn = variable.standing is Standing.OWN and variable.origin.is_random
+            is_drawn = is_drawn and not variable.origin.of_the_process
+            if not (variable.trouble or is_drawn) or variable.standing is Standing.UNSENDABLE:
                 continue
             source = self.sources[variable.place[0]]
             causes = [each for each in changed if each.place[:2] in variable.origin.inputs]
             if (source.contents is not None and variable.standing is Standing.LARGE) or any(
                 each.value is variable.value
-                or (each.place[0] != source.name and provenance.may_precede_imports(each.place))
+                or (each.place[0] != source.name and changers.may_precede_imports(each.place))
                 for each in causes
             ):
                 self._variable(source, variable.place, variable.value, changed=True)
@@ -282,6 +324,14 @@ class Reach:
 
 def _pickled(variable: Variable, limit: int) -> bytes:
     return pickle_variables([variable], limit)[0]
+
+
+def _is_a_writer(function: Chain) -> bool:
+    """Whether a full name is that of a function which may change a global of its module."""
+    if (found := catalog.split(function)) is None or not found[1]:
+        return False
+    source, (name, *_) = found
+    return any(name in writers for writers in source.syntax.writers.values())
 
 
 def _full_name(cls: type) -> Chain:
@@ -325,4 +375,4 @@ def _is_made_by_a_library(source: Source, place: Place, cls: type, value: Any) -
         )
         if _is_dunder(name):
             return True
-    return machinery and not provenance.is_replaced_elsewhere(source, place[1:])
+    return machinery and not changers.is_replaced_elsewhere(source, place[1:])

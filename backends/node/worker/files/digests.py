@@ -72,7 +72,9 @@ class Digests:
         return f"{digest} {stamp_text(stamp)}"
 
     def _shared(self, path: str, stamp: Stamp) -> str:
-        key = hashlib.blake2b(os.fsencode(f"{os.path.normpath(path)} {stamp}"), digest_size=_KEY_BYTES).digest()
+        key = hashlib.blake2b(
+            os.fsencode(f"{os.path.normpath(path)} {stamp}"), digest_size=_KEY_BYTES
+        ).digest()
         position = int.from_bytes(key) % _BUCKETS * _BUCKET_BYTES
         with self._bucket(position) as (fd, bucket):
             entries = range(0, len(bucket), _KEY_BYTES + _DIGEST_BYTES)

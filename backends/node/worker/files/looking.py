@@ -69,7 +69,9 @@ def look_after(files: Files, befores: Sequence[Before], allowance: int | None = 
     )
 
 
-def _judge_named(files: Files, befores: Sequence[Before], declared: set[str], digests: Digests) -> Iterator[Seen]:
+def _judge_named(
+    files: Files, befores: Sequence[Before], declared: set[str], digests: Digests
+) -> Iterator[Seen]:
     removed = dict.fromkeys(name for before in befores for name in before.named)
     for name, use, status in listing.named(files):
         removed.pop(name, None)

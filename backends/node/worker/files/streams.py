@@ -1,8 +1,8 @@
 """Sending a rank's output to files.
 
-The rank gets the files' own descriptors, as under a shell's `>`, so no byte passes through callsheet. What the
-collector would have learnt from the output is made up for here: the error line of a program that fails, and
-the signs of life for `stall_timeout`.
+The rank gets the files' own descriptors, as under a shell's `>`, so no byte passes through callsheet. What
+the collector would have learnt from the output is made up for here: the error line of a program that fails,
+and the signs of life for `stall_timeout`.
 """
 
 import os
@@ -40,7 +40,9 @@ def open_streams(files: Files, rank: int, stack: ExitStack) -> dict[int, int]:
 
 
 @contextmanager
-def beating_as_they_grow(streams: dict[int, int], stall_timeout: float, beat: Callable[[], None]) -> Iterator[None]:
+def beating_as_they_grow(
+    streams: dict[int, int], stall_timeout: float, beat: Callable[[], None]
+) -> Iterator[None]:
     """A network file system gives no event for a write, so the sizes are polled."""
 
     def watch() -> None:

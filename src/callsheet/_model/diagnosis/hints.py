@@ -8,6 +8,8 @@ This runs on the application's loop for all that a command writes. It therefore 
 next, and reads line by line only inside a message or a traceback.
 """
 
+from typing import NamedTuple
+
 from callsheet._model.diagnosis.blocks import BlockSplitter
 from callsheet._model.diagnosis.messages import Message
 from callsheet._model.diagnosis.rules import Rule

@@ -1,4 +1,7 @@
-"""The small digests that the fingerprints of every format share, and that therefore must not change."""
+"""The small digests that the fingerprints of every format share.
+
+Stored records hold their results, so a change to one of them would run every recorded task again.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,7 +28,11 @@ def of_options(options: Options) -> str:
     ranks: object = options.ranks
     if isinstance(options.ranks, tuple):
         ranks = [(group.count, surroundings(group)) for group in options.ranks]
-    return of_text(repr((ranks, surroundings(options), options.mpi)))
+    shaping: tuple[object, ...] = (ranks, surroundings(options), options.mpi)
+    later = options.inputs, options.outputs, options.workdir, options.stdout, options.stderr, options.pipefail
+    is_given = options.has_files or options.pipefail or options.inputs is not None
+    # Only when one is given, so that the digests of records from before these options stay valid.
+    return of_text(repr(shaping + later if is_given else shaping))
 
 
 def repr_says_all(value: object, depth: int = 4) -> bool:

@@ -1,4 +1,8 @@
-"""The application's environment, directory and modes, and a command's own input."""
+"""The application's environment, directory and modes, and a command's own input.
+
+The application may change any of these between two tasks, so they are compared at every `spawn`. They are
+copied only when they differ.
+"""
 
 import os
 import sys
@@ -39,12 +43,12 @@ class SurroundingsReader:
             )
             self._surroundings = {}
             self._application = (dict(variables), here, list(sys.path), list(sys.argv), library, modes)
-        if options.env is None and options.cwd is None:
+        if options.env is None and options.cwd is None and options.workdir is None:
             return self._plain
-        key = (options.env, options.cwd)
+        key = (options.env, options.directory)
         if (found := self._surroundings.get(key)) is None:
             plain = self._plain
-            directory = os.path.join(plain.cwd, options.cwd) if options.cwd else plain.cwd
+            directory = os.path.join(plain.cwd, options.directory) if options.directory else plain.cwd
             found = replace(plain, overlay=dict(options.env or {}), cwd=directory)
             self._surroundings[key] = found
         return found
@@ -53,7 +57,13 @@ class SurroundingsReader:
 def program_of(command: Command[Any], settings: Settings) -> Program:
     argv, stdin = exec_argv(command), command.stdin
     if isinstance(stdin, os.PathLike):
-        return Program(argv, stdin_path=os.path.abspath(stdin))
+        path, options = os.path.abspath(stdin), command._options
+        for given in filter(None, (options.stdout, options.stderr)):
+            if path == os.path.abspath(os.path.join(options.directory or "", given)) != os.devnull:
+                raise ValueError(
+                    f"Output to {given!r} would empty the stdin before it is read. Use another path."
+                )
+        return Program(argv, stdin_path=path)
     data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin
     if data is not None and len(data) > settings.frame_bytes // 2:
         raise ValueError(
