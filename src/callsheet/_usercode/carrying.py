@@ -180,6 +180,12 @@ def _packed(group: list[Variable]) -> Carried:
 
 
 def _stamps(reach: Reach, carried: tuple[Carried, ...]) -> Iterator[Cache]:
+    positions: defaultdict[Place, list[int]] = defaultdict(list)
+    for position, each in enumerate(carried):
+        for place in each.places:
+            positions[place[:2]].append(position)
+    # Each pickle is digested once, since in a large package most caches depend on most of them.
+    digests = [hashlib.blake2b(repr(each[:2]).encode()).digest() for each in carried] if reach.caches else []
     for cache in sorted(reach.caches):
         # A table is filled by the functions that name it.
         is_table = (variable := reach.variables.get(cache)) and variable.standing is Standing.CACHE
@@ -192,6 +198,6 @@ def _stamps(reach: Reach, carried: tuple[Carried, ...]) -> Iterator[Cache]:
             new = reach.leads_to.get(work.pop(), set()) - behind
             behind |= new
             work += new
-        inputs = [each[:2] for each in carried if any(place[:2] in behind for place in each.places)]
-        stamp = hashlib.blake2b(repr(inputs).encode(), digest_size=8).digest()
-        yield Cache(cache, stamp, tuple(places[0] for places, _ in inputs), tuple(reach.caches[cache]))
+        inputs = sorted({at for place in behind & positions.keys() for at in positions[place]})
+        stamp = hashlib.blake2b(b"".join(digests[at] for at in inputs), digest_size=8).digest()
+        yield Cache(cache, stamp, tuple(carried[at].places[0] for at in inputs), tuple(reach.caches[cache]))
