@@ -144,7 +144,7 @@ class MpiWorld:
                 if rank in self._held_ends:
                     self.note_end(self._held_ends.pop(rank))
             case PmixAborted(code=code):
-                # The process exits by itself. A script around it gets a moment to pass on its last words.
+                # The process waits, so a pipe behind it can be given a moment to pass on its last words.
                 self._fail(rank, MPI_ABORT, code % _EXIT_CODES, after=self._linger_seconds)
             case MpiUnserved(error=None):
                 lack = self._identities[rank].get(NO_PMIX_SERVER, "its launcher offers none")
@@ -181,7 +181,7 @@ class MpiWorld:
         self._send(client.rank, AnswerPmi(self._launch.attempt, client.rank, client.number, data))
 
     def aborted(self, rank: int, code: int) -> None:
-        self._fail(rank, MPI_ABORT, code % _EXIT_CODES)
+        self._fail(rank, MPI_ABORT, code % _EXIT_CODES)  # at once, since MPICH 5 runs on until it is killed
 
     def refused(self, rank: int, reason: str) -> None:
         self._fail(rank, Problem(FailureKind.LAUNCH, reason), None)
@@ -190,6 +190,8 @@ class MpiWorld:
         """Kill a rank and make this its failure. The monitor then stops the others, as for any failure."""
         if self._stopping or rank in self._faults:
             return
+        if any(other.exit_code != exit_code for other in self._faults.values()):
+            return  # ranks that abort together give one code, so this one only noticed that another had gone
         slot = self._launch.slots[rank]
         self._faults[rank] = _Fault(problem, exit_code, self._clocks[slot.host])
         alone = self._launch._replace(slots=(slot,))

@@ -147,12 +147,13 @@ def _is_in_fence(store: Any, nodes: int) -> bool:
     """Whether some nodes wait for others in a PMIx fence, as when a rank ends before `MPI_Init`.
 
     They wait for ever, and taking the job down under them crashes Dragon, as does running another. Each
-    fence is a checkpoint of the store, to which each node adds one key.
+    fence is a checkpoint of the store, to which each node adds one key. One more key describes the job, and
+    is in every checkpoint.
     """
     store.sync_to_newest_checkpoint()
-    arrivals = [len(store)]
+    keys = [len(store)]
     store.rollback()
-    return any(0 < count < nodes for count in [*arrivals, len(store)])
+    return any(0 < count - 1 < nodes for count in [*keys, len(store)])
 
 
 class Inbox:

@@ -49,7 +49,7 @@ class PmiSaid(NamedTuple):
 
 
 class PmixAborted(NamedTuple):
-    """The rank called `MPI_Abort`. This is sent before the rank can have ended."""
+    """The rank called `MPI_Abort`, and waits to be killed."""
 
     launch_id: int
     rank: int

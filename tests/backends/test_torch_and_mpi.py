@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from callsheet import Command, Runtime, Task, TaskFailed, TaskTimeout
+from callsheet import Command, Retry, Runtime, Task, TaskFailed, TaskTimeout
 from callsheet.testing.conformance.support import failed, lines
 
 pytestmark = pytest.mark.anyio
@@ -65,6 +65,21 @@ def test_training_example_learns_the_same_weights_on_both_ranks():
     out = subprocess.check_output([sys.executable, EXAMPLES / "train.py"], text=True)
     assert "[train rank 1] step 80" in out
     assert out.endswith("weights by rank: [[2.0, -1.0, 0.5], [2.0, -1.0, 0.5]]\n")
+
+
+async def test_ranks_get_torchruns_variables_and_a_retry_keeps_the_run_id(rt):
+    names = "GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_NAME TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RUN_ID"
+    fail_once = '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || { echo "$TORCHELASTIC_RUN_ID" >&2; exit 1; }'
+    job = Command(
+        f"{fail_once}; printenv {names}", shell=True, ranks=2, retry=Retry(3), env={"ROLE_NAME": "mine"}
+    )
+    first, second = rt.spawn(job), rt.spawn(job)
+    results = await first
+    run_id = first.attempts[0].failure.stderr_tail.strip()
+    assert [each.stdout.split() for each in results] == [
+        ["0", "1", rank, "mine", "3", run_id] for rank in "01"
+    ]
+    assert run_id not in (await second)[0].stdout.split()
 
 
 LIGHTNING = """

@@ -1,8 +1,9 @@
-/* Prints "RANK of SIZE, sum SUM". With arguments, rank 1 does something else first. */
+/* Prints "RANK of SIZE, sum SUM". With arguments, rank 1 does something else as well. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 int main(int argc, char **argv) {
     const char *how = argc > 1 ? argv[1] : "";
@@ -21,5 +22,11 @@ int main(int argc, char **argv) {
     }
     MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     printf("%d of %d, sum %d\n", rank, size, sum);
+    if (!strcmp(how, "abort-last")) {
+        fflush(stdout);
+        MPI_Barrier(MPI_COMM_WORLD);
+        if (rank == 1) MPI_Abort(MPI_COMM_WORLD, 0);
+        pause();
+    }
     return MPI_Finalize();
 }

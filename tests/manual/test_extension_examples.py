@@ -37,6 +37,22 @@ def test_example_runs_on_public_names_alone(name, printed):
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("backend", ["local", SubprocessBackend])
+async def test_script_without_an_interpreter_line_runs_but_a_foreign_binary_does_not(backend, tmp_path):
+    for name, contents in [("script", b'echo "$1"; cat'), ("binary", b"\xcf\xfa\0\0\necho ran")]:
+        (tmp_path / name).write_bytes(contents)
+        (tmp_path / name).chmod(0o755)
+    async with Runtime(backend) as rt:
+        options = {"cwd": tmp_path, "env": {"PATH": f"{tmp_path}:/usr/bin:/bin"}, "stdin": "input"}
+        for name in ("./script", "script"):
+            assert (await rt.spawn(Command([name, "two words"], **options))).stdout == "two words\ninput"
+        await (binary := rt.spawn(Command(["./binary"], **options))).wait()
+    assert binary.failure.kind == "launch"
+    assert "Exec format error" in str(binary.failure)
+
+
+@pytest.mark.anyio
 async def test_prepared_ranks_know_their_context_and_leave_no_files(tmp_path):
     class InFolder(SubprocessBackend):
         def prepare(self, launch):

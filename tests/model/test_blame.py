@@ -3,6 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from callsheet._model.diagnosis.aborts import MPI_ABORT
 from callsheet._model.diagnosis.blame import Deadline, judge
 from callsheet._model.diagnosis.evidence import Evidence
 from callsheet._model.diagnosis.hints import Hint, Weight
@@ -156,3 +157,23 @@ def test_timeout_names_a_rank_that_was_handling_an_error_before_one_that_was_jus
     ranks = [evidence(0, "hung"), evidence(1, "cleaning up")]
     failure = judge(ranks, Deadline(FailureKind.TIMEOUT, "Timed out after 5 s")).failures[0]
     assert (failure.rank, "ValueError: NaN" in failure.traceback) == (1, True)
+
+
+def test_rank_that_gives_the_reason_for_an_abort_comes_before_those_that_follow():
+    def cause(*ranks):
+        return (
+            judge(
+                [
+                    Evidence("a", Exited(1, rank, 1, problem=problem, clock=rank), None, hint, stderr, True)
+                    for rank, (problem, hint, stderr) in enumerate(ranks)
+                ]
+            )
+            .failures[0]
+            .rank
+        )
+
+    reason = Hint(Weight.TRACEBACK, "KeyError", "'mesh'", "")
+    notice = "Abort(1) on node 1 (rank 1 in comm 4): application called MPI_Abort(comm=0x84000002, 1)"
+    assert cause((MPI_ABORT, None, ""), (MPI_ABORT, reason, "")) == 1
+    assert cause((None, None, ""), (None, None, notice)) == 1
+    assert cause((None, reason, ""), (MPI_ABORT, None, "")) == 0

@@ -108,17 +108,14 @@ class TestJobs:
         assert await job == [(0, FAR, 6), (1, NEAR, 6), (2, FAR, 6)]
 
 
-async def test_other_mpis_span_the_nodes_and_name_the_rank_that_aborts(rt, tmp_path):
-    ranks = [*ONE_EACH, Ranks(1, host=FAR)]
-    for mpi in ("mpich", "openmpi4"):
-        program = build(mpi, tmp_path)
-        results = await rt.spawn(
-            Command(["sh", "-c", '"$0"; exit', program], ranks=ranks, mpi=True, timeout=60)
-        )
-        assert [each.stdout for each in results] == one_world(3)
-        aborting = Command([program, "abort", 0], ranks=ranks, mpi=True, timeout=60)
-        failure = (await failed(rt.spawn(aborting))).failure
-        assert (failure.rank, failure.message) == (1, "called MPI_Abort with code 0")
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi4"])
+async def test_other_mpi_spans_the_nodes_and_names_the_rank_that_aborts(rt, tmp_path, mpi):
+    """One job shows both. It could not end well anyway: over TCP, MPICH 4.0 may hang in `MPI_Finalize`."""
+    script = ["sh", "-c", '"$0" abort-last; true', build(mpi, tmp_path)]
+    handle = rt.spawn(Command(script, ranks=[*ONE_EACH, Ranks(1, host=FAR)], mpi=True, timeout=60))
+    failure = (await failed(handle)).failure
+    assert [handle.output(rank, "stdout") for rank in range(3)] == one_world(3)
+    assert (failure.rank, failure.message, failure.suspect) == (1, "called MPI_Abort with code 0", False)
 
 
 async def test_each_host_is_one_of_torchruns_groups(rt):

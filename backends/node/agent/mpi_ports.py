@@ -155,14 +155,16 @@ class _Port:
         """Return what is to get a PMIx client's bytes.
 
         A client that finds no server carries on as a world of one. So it is not hung up on, but left to
-        wait until the application has stopped it.
+        wait until the application has stopped it. So is one that aborts, since a launcher that heard of it
+        would make the other ranks fail too.
         """
         finder, heard = AbortFinder(), 0
 
         def from_client(data: bytes) -> None:
             if (code := finder.feed(data)) is not None:
                 self._shared.link.send(PmixAborted(self._launch_id, self._rank, code, time.monotonic()))
-            server.send(data)
+            else:
+                server.send(data)
 
         def from_server(data: bytes) -> None:
             nonlocal heard

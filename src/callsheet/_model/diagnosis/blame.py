@@ -160,10 +160,7 @@ class _Case:
     def blame_own_failure(self) -> int | None:
         has_no_peers = len(self.ranks) == 1
         culprits = [each for each in self.failed if has_no_peers or not is_victim(self.failures[each.rank])]
-        # On a communicator other than the world, MPICH aborts by having all its members exit with the code.
-        # Any of them may be the first to do so, but only the one that called it says so.
-        codes = {each.exited.exit_code for each in culprits if each.announced_abort}
-        culprits = [each for each in culprits if not _exited_in_silence(each, codes)]
+        culprits = _without_followers(culprits)
         return self._blame_earliest(culprits) if culprits else None
 
     def blame_handled_error(self) -> int | None:
@@ -248,9 +245,23 @@ def _blamed(failure: Failure, kind: FailureKind, message: str, suspect: bool) ->
     return replace(failure, kind=kind, message=message, suspect=suspect, exit_code=None, signal=None)
 
 
-def _exited_in_silence(rank: Evidence, codes: set[int | None]) -> bool:
-    said_why = rank.announced_abort or rank.error or rank.exited.problem == MPI_ABORT
-    return rank.exited.exit_code in codes and not said_why
+def _without_followers(failed: list[Evidence]) -> list[Evidence]:
+    """Leave out the ranks that only went along with another's `MPI_Abort`, and may have ended before it.
+
+    Many programs abort on every rank, and print the reason on one. And on a communicator other than the
+    world, MPICH has all the members exit with the code, of which only the caller says that it aborted.
+    """
+    aborted = [each for each in failed if each.exited.problem == MPI_ABORT or each.announced_abort]
+    codes = {each.exited.exit_code for each in aborted}
+    explained_codes = {each.exited.exit_code for each in aborted if each.own_hint}
+    aborted_ranks = {each.rank for each in aborted}
+
+    def followed(each: Evidence) -> bool:
+        if each.error or each.own_hint:
+            return False
+        return each.exited.exit_code in (explained_codes if each.rank in aborted_ranks else codes)
+
+    return [each for each in failed if not followed(each)]
 
 
 def _printed_error(program: Evidence) -> PackedError | None:

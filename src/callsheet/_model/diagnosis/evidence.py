@@ -53,6 +53,12 @@ class Evidence(NamedTuple):
         return bool(notice)
 
     @property
+    def own_hint(self) -> Hint | None:
+        """The hint, unless it is only a line of that notice."""
+        _, notice = split_at_notice(self.stderr_tail)
+        return None if self.hint is None or (notice and self.hint.message in notice) else self.hint
+
+    @property
     def handling(self) -> PackedError | None:
         """The exception that it was handling when it was stopped."""
         return self.inspected.handling if self.inspected else None
@@ -168,9 +174,9 @@ def _abort(evidence: Evidence) -> Failure:
     """Programs print their reason and then abort, so that reason comes first if it can be found."""
     status = f"{MPI_ABORT.message} with code {evidence.exited.exit_code}"
     failure = _plain_failure(evidence, FailureKind.EXITED, status)
-    own_words, notice = split_at_notice(evidence.stderr_tail)
-    if (hint := evidence.hint) is not None and not (notice and hint.message in notice):
+    if (hint := evidence.own_hint) is not None:
         return replace(failure, type_name=hint.type_name, message=hint.message, traceback=hint.traceback)
+    own_words, _ = split_at_notice(evidence.stderr_tail)
     last_lines = own_words.strip().splitlines()
     return replace(failure, message=f"{status}, after: {last_lines[-1].strip()}") if last_lines else failure
 
