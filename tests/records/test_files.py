@@ -226,7 +226,7 @@ def test_files_too_large_to_hash_in_the_worker_are_hashed_apart():
     small = Settings(prompt_hash_bytes=10)
     assert [ran(task, settings=small), ran(task, settings=small)] == [{"copy"}, set()]
     for name in ("in", "out"):
-        write({name: "y" * 99})
+        write({name: name * 99})
         assert ran(task, settings=small) == {"copy"}
 
 

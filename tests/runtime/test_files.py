@@ -160,7 +160,7 @@ PIPELINES = [
     ("yes | head -1 && echo next", "y\nnext\n", None),
     ("yes | head -1 || exit 9; echo next", "y\n", "exited with code 9"),
     ("true || false; yes | head -1", "y\n", None),
-    ("true || false; set -e; yes | head -1; echo next", "y\n", "how a shell reports SIGPIPE"),
+    ("true || false; set -e; yes | head -1; echo next", "y\n", "exited with code 141"),
     ("true | false | cat && echo next", "", "code 1 (stage 2 of 3 ended with status 1: false)"),
     ("false | cat; echo next", "", "(stage 1 of 2 ended with status 1: false)"),
     ("echo | grep error; echo next", "", "code 1 (stage 2 of 2 ended with status 1: grep error)"),

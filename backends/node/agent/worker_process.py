@@ -72,6 +72,7 @@ class WorkerProcess:
         self._resolved = resolved  # of the rank that it was made for
         self.pid, sock, self._descriptors = fork_worker(resolved, shared.inheritance)
         self.fresh = resolved.setup.fresh
+        self._runs_functions = not resolved.setup.is_program
         self.owner: Owner | None = None
         self._life = Life.SERVING
         self._activity = Activity.STARTING
@@ -354,7 +355,12 @@ class WorkerProcess:
         else:
             payload = finished.payload
             # A function with ranks has a fresh worker, which is no longer serving when it is reported.
-            if payload is not None and finished.exit_code == 0 and self._life is _SERVING:
+            if (
+                self._runs_functions
+                and payload is not None
+                and not finished.failed
+                and self._life is _SERVING
+            ):
                 launch_id = self._ranks[0].launch_id
                 returned = (launch_id, finished.seconds, payload, finished.cpu_seconds, finished.peak_memory)
                 self._link.send(make(Returned, returned), len(payload))

@@ -58,7 +58,7 @@ trap '_callsheet_step "${PIPESTATUS[@]}" "$_"' DEBUG
 """
 # DEBUG does not see a stage such as `(...)` or `while ...` begin, so then stages are known only by number.
 _COMPOUND_STAGE = re.compile(
-    r"(?:\)|[;\n]\s*(?:\}|done|fi|esac)|\]\])[^|;\n]{0,200}\|(?!\|)"
+    r"(?:\)|[;\n]\s*(?:\}|done|fi|esac)|\]\])\s*+(?:[\d&]?[<>][^|;\n]{0,200})?\|(?!\|)"
     r"|(?<!\|)\|&?\s*(?:[({]|\[\[|(?:while|until|for|if|case)\b)"
 )
 _REPORT = re.compile(r"\[callsheet: (stage \d+ of \d+ ended with status \d+)(?:: (.*))?\]$", re.M)
