@@ -63,7 +63,8 @@ class Collector(Actor):
             return
         for rank, stream in output.transcript.streams:
             self._show_observers(output.launch, rank, stream, b"")
-        self._stage.monitor.tell(Sealed(message.launch_id, output.transcript, _best_hints(output)))
+        hints = _best_hints(output) if message.wants_hints else {}
+        self._stage.monitor.tell(Sealed(message.launch_id, output.transcript, hints))
 
     def _show_observers(self, launch: Launch, rank: int, stream: StreamName, data: bytes) -> None:
         observers = self._stage.observers

@@ -239,3 +239,4 @@ class Seal(NamedTuple):
     """No more output follows. The answer is `Sealed`."""
 
     launch_id: int
+    wants_hints: bool = True

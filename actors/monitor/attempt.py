@@ -64,6 +64,10 @@ class AttemptState:
         return len(self.exits) == len(self.launch.slots)
 
     @property
+    def every_rank_succeeded(self) -> bool:
+        return all(map(succeeded, self.exits.values()))
+
+    @property
     def untouched(self) -> bool:
         """Whether nothing shows that any of it ran."""
         return not (self.started or self.exits or self.has_output)
@@ -89,7 +93,7 @@ class AttemptState:
     ) -> Verdict | None:
         """Return why it failed, or None if it succeeded."""
         deadline = self._deadline_met()
-        if deadline is None and all(map(succeeded, self.exits.values())):
+        if deadline is None and self.every_rank_succeeded:
             return None
         ranks = [self._evidence(rank, transcript, hints.get(rank), tail_bytes) for rank in self.exits]
         return judge(ranks, deadline)
@@ -114,6 +118,7 @@ class AttemptState:
             stderr_tail=stderr_tail,
             is_program=launch.reports_by_output,
             has_pipefail=launch.job.options.pipefail,
+            is_mpi=launch.job.options.mpi,
         )
 
     def usage(self) -> Usage | None:

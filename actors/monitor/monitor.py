@@ -317,7 +317,7 @@ class Monitor(Actor):
         elif state.unconfirmed:  # the kill gets its time before tasks that need its cores are failed
             self._set_timer(state, self.settings.kill_timeout, m.KillUnconfirmed(launch_id))
         if state.has_output:
-            self._stage.collector.tell(m.Seal(launch_id))
+            self._stage.collector.tell(m.Seal(launch_id, wants_hints=not state.every_rank_succeeded))
         else:
             self.on_sealed(m.Sealed(launch_id, None, {}))
 

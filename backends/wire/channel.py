@@ -36,6 +36,7 @@ class Channel:
         self._batch_bytes = 0
         self._unsent: deque[bytes | memoryview | Blob] = deque()
         self._waiting_to_write = False
+        self._gathering = False
         self.open = True
         self.backlog = 0
         """Bytes that the other side has not taken yet."""
@@ -46,7 +47,7 @@ class Channel:
 
     def send(self, message: object, size: int = 0) -> None:
         """`size` is that of the message's payloads, so that large ones get a frame of their own."""
-        if not self._batch:
+        if not self._batch and not self._gathering:
             self._reactor.defer(self.flush)
         self._batch.append(message)
         self._batch_bytes += size
@@ -56,6 +57,16 @@ class Channel:
     def send_all(self, messages: Iterable[object]) -> None:
         self._reactor.defer(self.flush)
         self._batch += messages
+
+    def gather(self, seconds: float) -> None:
+        """Let the messages of the next moments share a frame too, so that the other side is woken once."""
+        if not self._gathering:
+            self._gathering = True
+            self._reactor.after(seconds, self._end_gathering)
+
+    def _end_gathering(self) -> None:
+        self._gathering = False
+        self.flush()
 
     def flush(self) -> None:
         batch, self._batch, self._batch_bytes = self._batch, [], 0

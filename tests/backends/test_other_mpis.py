@@ -145,3 +145,13 @@ async def test_mpich_job_that_could_only_hang_fails(rt, program, line, rank, cau
     failure = (await failed(rt.spawn(job("sh", "-c", line, program("mpich"))))).failure
     assert failure.rank == rank
     assert cause in failure.message
+
+
+async def test_error_that_one_rank_prints_for_all_is_the_cause(first_on_path, tmp_path):
+    (tmp_path / "in.bad").write_text("units parsecs\n")
+    async with Runtime("local", cores=3) as rt:
+        lammps = job(
+            "lmp", "-log", "none", "-in", "in.bad", ranks=3, cwd=tmp_path, env=first_on_path("openmpi4")
+        )
+        failure = (await failed(rt.spawn(lammps))).failure
+    assert (failure.rank, failure.message.startswith("ERROR: Illegal units command")) == (0, True)

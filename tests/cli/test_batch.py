@@ -1,6 +1,8 @@
 """`callsheet batch`, as a process of its own. What needs no task is checked with `--dry-run`, in this one."""
 
+import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from callsheet._cli import main
+from callsheet._cli.batch.plain_lines import as_plain
 from callsheet.testing.conformance.support import FOREVER, alive
 
 BATCH = [sys.executable, "-m", "callsheet", "batch"]
@@ -178,3 +181,50 @@ def test_file_of_lines_is_read_as_editors_save_it_and_checked_first():
     assert "Line 1 ends in a backslash" in dry_run("echo \\\n a\n", "file")
     assert "absent cannot be read: No such file" in dry_run("", "absent")
     assert "needs --table" in dry_run("true", "--workdir", "{name}", "file")
+
+
+@pytest.mark.parametrize(
+    ("line", "plain"),
+    [
+        ("cp -r a/b.dat --to=c", (["cp", "-r", "a/b.dat", "--to=c"], None)),
+        ("echo 1 >out", (["echo", "1"], "out")),
+        *(
+            (line, None)
+            for line in ["echo 2>out", "echo >absent/out", "echo -e a", "A=1 env", "pwd", "time ls"]
+        ),
+        *(
+            (line, None)
+            for line in ["ls *", "ls ~", "ls # no", "ls 'a'", "ls $A", "ls; ls", "absent", "ls >>a"]
+        ),
+    ],
+)
+def test_only_a_line_that_a_shell_would_just_execute_goes_without_one(line, plain):
+    assert as_plain(line) == plain
+
+
+def test_exported_function_is_not_taken_for_the_program_of_its_name():
+    function = {"BASH_FUNC_ls%%": "() { echo mine; }"}
+    assert batch(lines=["ls"], env=os.environ | function).stdout == "mine\n"
+
+
+@pytest.mark.heavy
+def test_lammps_example_runs_again_only_what_was_edited_or_deleted(cli):
+    shutil.copytree(Path(__file__).parents[2] / "examples/melt", ".", dirs_exist_ok=True)
+
+    def sweep():
+        env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        result = subprocess.run(["sh", "sweep.sh"], capture_output=True, text=True, env=env)
+        assert result.returncode == 0, result.stderr
+        return result.stderr, {
+            path.parent.name: path.stat().st_mtime_ns for path in Path().glob("runs/*/log")
+        }
+
+    _, before = sweep()
+    energy = Path("runs/stiff/energy").read_text()
+    Path("potentials/stiff.lj").write_text("pair_coeff 1 1 3.0 1.0\n")
+    Path("runs/warm/energy").unlink()
+    said, after = sweep()
+    assert {name for name in before if after[name] != before[name]} == {"stiff", "warm"}
+    assert "reused 2 tasks; 2 had to run (a file changed: 2)" in said
+    assert sorted(cli.status("record")["changed"]) == ["potentials/stiff.lj", "runs/warm/energy"]
+    assert Path("runs/stiff/energy").read_text() != energy

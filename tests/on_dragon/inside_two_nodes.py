@@ -35,6 +35,15 @@ def sleeper(**options):
 
 
 class TestBasics:
+    async def test_files_are_looked_at_on_the_tasks_own_node(self, rt):
+        work = "/dev/shm/work"  # each node has its own
+        write = Command("echo $HOSTNAME >made", shell=True, workdir=work, outputs=["made"], host=FAR)
+        await rt.spawn(write)
+        await rt.spawn(Command(["touch", "both"], ranks=ONE_EACH, workdir=work, outputs=["both"]))
+        await rt.spawn(Command(["true"], inputs=[f"{work}/made"], host=FAR))
+        elsewhere = rt.spawn(Command(["true"], inputs=[f"{work}/made"], host=NEAR))
+        assert (await failed(elsewhere)).failure.kind == "input"
+
     async def test_pinned_tasks_land_where_they_were_pinned(self, rt):
         assert rt.hosts == ["node1", "node2"]
         pins = rt.hosts * 64

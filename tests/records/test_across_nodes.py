@@ -2,8 +2,8 @@ import pytest
 from on_dragon.launch import needs_dragon, run_on_dragon
 
 APP = """
-import asyncio
-from callsheet import Runtime, Task, context
+import asyncio, socket
+from callsheet import Command, Runtime, Task, context
 
 def where():
     print("on", context().host)
@@ -14,6 +14,17 @@ async def main():
         async with Runtime(record="record") as rt:
             for index, host in enumerate(rt.hosts):
                 assert await rt.spawn(Task(where, key=index, host=host)) == host
+    ran = []
+    for text in ("one", "one", "two"):
+        async with Runtime(record="files") as rt:
+            # Each node has a /dev/shm of its own, so the application cannot see these files.
+            [far] = set(rt.hosts) - {socket.gethostname()}
+            there = {"host": far, "workdir": "/dev/shm"}
+            await rt.spawn(Command(f"echo {text} >in", shell=True, **there))
+            copy = rt.spawn(Command(["cp", "in", "out"], key="copy", **there))
+            await copy
+            ran.append(len(copy.attempts))
+    open("ran", "w").write(str(ran))
 
 asyncio.run(main())
 """
@@ -26,6 +37,7 @@ asyncio.run(main())
 def test_run_on_two_dragon_nodes_is_recorded_and_resumed(tmp_path, cli):
     (tmp_path / "app.py").write_text(APP)
     printed = run_on_dragon(["app.py"], tmp_path, nodes=2, limit=180)
+    assert (tmp_path / "ran").read_text() == "[1, 0, 1]", printed
     record = tmp_path / "record"
     assert cli.status(record)["reused"] == 2, printed
     for index, host in enumerate(cli.status(record)["run"]["hosts"]):

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sqlite3
+import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -269,3 +270,17 @@ class TestDigests:
         monkeypatch.setattr(digests.time, "time_ns", lambda: stamp.changed)
         assert digests.Digests(".").version(os.path.abspath("in"), stamp).endswith(" ")
         assert digests.seconds_to_settle(Stamp(1, 0, 1, stamp.changed // 10**9 * 10**9)) > 1
+
+
+def test_stored_record_with_files_is_reused_until_one_is_edited():
+    shutil.copytree(Path(__file__).with_name("format-2-files"), "copy")
+
+    def resume():
+        script = Path(__file__).with_name("with_files.py")
+        return subprocess.run(
+            [sys.executable, script, "copy"], capture_output=True, text=True, check=True
+        ).stdout
+
+    assert resume() == "[]\n"
+    write({"copy/in.dat": "2\n", "copy/data/4": "5\n"})
+    assert resume() == "['named', 'declared']\n"

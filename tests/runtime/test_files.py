@@ -174,6 +174,9 @@ PIPELINES = [
     ("if echo | grep -q x; then echo yes; else echo no; fi", "no\n", None),
     ("set -eu; false || true; echo a b | cat; : kept; echo $_ $# $0", "a b\nkept 0 bash\n", None),
     ("false; echo $? | cat; exit 0", "1\n", None),
+    ("echo a | cat; exit 3", "a\n", "exited with code 3"),
+    ("true || false; (yes | head -1)", "y\n", None),
+    ("cat <<END | cat # a | b\nit's\nEND", "it's\n", None),
     ("echo $((1 + 1))", "2\n", None),
 ]
 

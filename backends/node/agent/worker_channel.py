@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from callsheet._model.settings import Settings
-from callsheet.backends.node.worker.journal import read_journal
+from callsheet.backends.node.worker.journal import JournalReader
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
 from callsheet.backends.wire.frames import WireError
@@ -45,7 +45,7 @@ class WorkerChannel:
         self.stop_sending = self._channel.stop_sending
         self.close = self._channel.close
         self._reactor = reactor
-        self._journal = journal
+        self._journal = JournalReader(journal)
         self._listener = listener
         self._drain_pipes = drain_pipes
         self._heard = 0  # how many messages
@@ -57,7 +57,7 @@ class WorkerChannel:
     def catch_up(self) -> None:
         """Hear all that the worker has sent or noted so far."""
         self._channel.read_all()
-        for report in read_journal(self._journal):
+        for report in self._journal.new_reports():
             self._hear(report)
         self._channel.read_all()  # it may have sent, and begun the journal anew, in between
 

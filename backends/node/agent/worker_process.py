@@ -44,6 +44,10 @@ from callsheet.statemachine.worker import ACTIVITY, LIFE, UNDER_WAY, Activity, A
 _EVENT_OF_PHASE = {CLAIMED: ActivityEvent.CLAIM, STARTED: ActivityEvent.START}
 # These are needed for every task, and reaching a member through its enum is slow.
 _SERVING, _STARTING, _REPORT_END = Life.SERVING, Activity.STARTING, ActivityEvent.REPORT_END
+# Waking the application for each line of output would cost more than a brief program does. So while a worker
+# has this many ranks to go on with, the agent's news gathers for a part of `Settings.batch_seconds`.
+_LEAST_TO_GATHER = 4
+_SHARE_OF_A_BATCH = 0.5
 
 
 class Owner(Protocol):
@@ -331,6 +335,8 @@ class WorkerProcess:
 
     def _on_output(self, stream: StreamName, data: bytes) -> None:
         if self._activity in UNDER_WAY:
+            if len(self._ranks) > _LEAST_TO_GATHER:
+                self._link.gather(self._shared.settings.batch_seconds * _SHARE_OF_A_BATCH)
             self._report_start()
             start = self._current
             self._link.send(Output(start.launch_id, self._shared.rank_of(start), stream, data), len(data))

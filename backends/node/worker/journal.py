@@ -14,7 +14,6 @@ import mmap
 import os
 import pickle
 import struct
-from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
 
@@ -59,14 +58,25 @@ class Journal:
         return True
 
 
-def read_journal(fd: int) -> Iterator[Report]:
-    """Yield the entries that are whole. Some may be left from before the last sending, and so be no news."""
-    data = os.pread(fd, _JOURNAL_BYTES, 0)
-    start = _HEAD_BYTES
-    while start < len(data):
-        length, checksum = _LENGTH_AND_CHECKSUM.unpack_from(data, start - _HEAD_BYTES)
-        body = data[start : start + length]
-        if not length or crc32(body) != checksum:
-            return
-        yield report_of(pickle.loads(body))
-        start += length + _HEAD_BYTES
+class JournalReader:
+    """The agent's side."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._read = b""  # the entries that the last look found
+
+    def new_reports(self) -> list[Report]:
+        """Return the entries that are whole. Those left from before the last sending are no news."""
+        data = os.pread(self._fd, _JOURNAL_BYTES, 0)
+        # The agent looks for each piece of output, and must not load the same entries every time.
+        end = len(self._read) if data.startswith(self._read) else 0
+        reports = []
+        while end + _HEAD_BYTES < len(data):
+            length, checksum = _LENGTH_AND_CHECKSUM.unpack_from(data, end)
+            body = data[end + _HEAD_BYTES : end + _HEAD_BYTES + length]
+            if not length or crc32(body) != checksum:
+                break
+            reports.append(report_of(pickle.loads(body)))
+            end += _HEAD_BYTES + length
+        self._read = data[:end]
+        return reports

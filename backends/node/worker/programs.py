@@ -7,7 +7,6 @@ nobody could tell whose they are. Below a worker there is one task at a time.
 import errno
 import json
 import os
-import shutil
 import signal
 import threading
 import time
@@ -110,7 +109,7 @@ class ProgramRunner:
             except OSError as error:
                 raise CannotStart(cannot_enter(resolved.cwd, error)) from error
             search = resolved.env.get("PATH", os.defpath)
-            path = name if os.sep in name else shutil.which(name, path=search)
+            path = name if os.sep in name else _find_program(name, search)
             if path is None:
                 raise CannotStart(
                     f"No such file or directory: {name!r} is not on PATH. {_advice(name, search)}"
@@ -130,6 +129,15 @@ class ProgramRunner:
         return self._start(
             program._replace(argv=scripts.through_shell(path, program.argv)), resolved, streams
         )
+
+
+def _find_program(name: str, search: str) -> str | None:
+    """Like `shutil.which`, which takes a tenth as long as a small program does."""
+    for folder in search.split(os.pathsep) if search else ():
+        path = f"{folder or os.curdir}/{name}"
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    return None
 
 
 def _is_named_pipe(path: str) -> bool:

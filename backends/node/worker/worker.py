@@ -108,6 +108,7 @@ class _Worker:
         self._resolved = resolved
         self._measuring = False
 
+        self._runs_programs = resolved.setup.is_program
         self._brief_seconds = settings.batch_seconds
         self._brief_work: object = None  # what the last rank ran, if it was brief
         self._streak = 0  # how many ranks in a row have run that
@@ -146,7 +147,11 @@ class _Worker:
             self._measuring = self._resolved.setup.measure
         if self._measuring:
             self._meter.start()
-        repeated = reporter.expects_brief = start.work == self._brief_work
+        # One brief program makes it likely that the next is brief too, whatever its arguments.
+        like_the_last = (
+            self._brief_work is not None if self._runs_programs else start.work == self._brief_work
+        )
+        repeated = reporter.expects_brief = like_the_last
         if not repeated and not self._begin_streak(start):
             return False  # the agent gives this rank, which has not started, to another worker
         self._streak += 1

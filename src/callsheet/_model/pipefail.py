@@ -14,15 +14,15 @@ from collections.abc import Iterator
 # DEBUG runs before each simple command, and also before the body of any other trap. So `step` sees every
 # pipeline's statuses, and the last entries of `begun` are then its stages. `$_` is passed last to keep it.
 _TRAPS = r"""
-_callsheet_begun=() _callsheet_shell= _callsheet_spared=
+_callsheet_begun=() _callsheet_shell=$BASHPID _callsheet_steps=0 _callsheet_spared=-1
 _callsheet_step() {
     [[ ${FUNCNAME[1]-} != _callsheet_* ]] || return 0
-    if [[ $BASHPID != "$_callsheet_shell" ]]; then  # a subshell does not inherit this trap
+    if [[ $BASHPID != "$_callsheet_shell" ]]; then  # a subshell has no last command of ours
         _callsheet_shell=$BASHPID
         trap '_callsheet_exit $? "$_callsheet_report"' EXIT
     fi
     local stages=$(($# - 1)) at code early= name=
-    _callsheet_report= _callsheet_code= _callsheet_stages=$stages
+    _callsheet_report= _callsheet_code= _callsheet_stages=$stages _callsheet_steps=$((_callsheet_steps + 1))
     for ((at = 1; stages > 1 && at <= stages; at++)); do
         code=${!at}
         ((code != 0 && code != 141)) || continue
@@ -38,18 +38,21 @@ _callsheet_step() {
     _callsheet_begun+=("$BASH_COMMAND")
 }
 _callsheet_fail() {
-    trap - DEBUG ERR EXIT RETURN
+    trap - DEBUG ERR RETURN
+    _callsheet_report=
     printf %s "$1" >&2
     exit "$2"
 }
 _callsheet_error() {
     if [[ $1 ]]; then _callsheet_fail "$1" "$2"; fi
     # Only SIGPIPE is left. Under `set -e` it cuts the line short, which must not pass for success.
-    if [[ $_callsheet_stages != 1 && ! -o errexit ]]; then _callsheet_spared=$BASH_COMMAND; fi
+    if [[ $_callsheet_stages != 1 && ! -o errexit ]]; then _callsheet_spared=$_callsheet_steps; fi
 }
 _callsheet_exit() {
     if [[ $1 != 0 && $2 ]]; then _callsheet_fail "$2" "$1"; fi
-    if [[ $1 == 141 && $_callsheet_spared == "$BASH_COMMAND" ]]; then exit 0; fi
+    trap - DEBUG ERR RETURN
+    if (($1 == 141 && _callsheet_spared + 1 == _callsheet_steps)); then exit 0; fi
+    exit "$1"
 }
 set -o functrace -o errtrace
 trap : RETURN
@@ -70,8 +73,10 @@ def pipefail_argv(line: str) -> tuple[str, ...]:
     setup = f"_callsheet_named={int(not _COMPOUND_STAGE.search(line))}\n"
     if "||" in line:
         setup += "set -o pipefail\n"
-    # The traps come as an argument, so that bash's messages count the user's own lines.
-    return "bash", "-c", f'eval "shift; $1"; {line}', "bash", setup + _TRAPS
+    # The traps come as an argument, so that bash's messages count the user's own lines. A last command
+    # follows the line, since an EXIT trap of ours would take the place of the user's.
+    script = f'eval "shift; $1"; {{ :; {line}\n\n}}; _callsheet_exit $? "$_callsheet_report"'
+    return "bash", "-c", script, "bash", setup + _TRAPS
 
 
 def failed_stages(stderr: str) -> Iterator[str]:

@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TextIO
 
 import click
 
+from callsheet._cli.batch.plain_lines import as_plain
 from callsheet._cli.batch.reading import LONGEST_LINE, BadInput, shell_lines
 from callsheet._cli.batch.table import Table
 from callsheet._model.files import RANK
@@ -78,8 +79,14 @@ class Rows:
 
 def command_for(row: Row, options: Mapping[str, Any], key: str | None = None) -> Command[Any]:
     name = f"line {row.line}: {_abridged(row.text)}"
+    argv: str | Sequence[str] = row.argv
+    # With a folder or variables of its own, a line might find another program than we would. And whether
+    # a line is plain can change between runs, which must not change its fingerprint.
+    may_be_plain = key is None and not row.paths and options.keys().isdisjoint(("env", "host", "ranks"))
+    if isinstance(argv, str) and may_be_plain and (plain := as_plain(argv)):
+        argv, options = plain.argv, {**options, "pipefail": None, "stdout": plain.stdout}
     try:
-        return Command(row.argv, shell=isinstance(row.argv, str), name=name, key=key, **row.paths, **options)
+        return Command(argv, shell=isinstance(argv, str), name=name, key=key, **row.paths, **options)
     except ValueError as error:
         raise BadInput(row.line, f"cannot be run: {error}") from None
 

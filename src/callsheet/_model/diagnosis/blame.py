@@ -246,14 +246,15 @@ def _blamed(failure: Failure, kind: FailureKind, message: str, suspect: bool) ->
 
 
 def _without_followers(failed: list[Evidence]) -> list[Evidence]:
-    """Leave out the ranks that only went along with another's `MPI_Abort`, and may have ended before it.
+    """Leave out the ranks that only went along with another's end, and may have ended before it.
 
-    Many programs abort on every rank, and print the reason on one. And on a communicator other than the
-    world, MPICH has all the members exit with the code, of which only the caller says that it aborted.
+    Many MPI programs abort or exit on every rank, and print the reason on one. And on a communicator other
+    than the world, MPICH has all the members exit with the code, of which only the caller says so.
     """
     aborted = [each for each in failed if each.exited.problem == MPI_ABORT or each.announced_abort]
     codes = {each.exited.exit_code for each in aborted}
     explained_codes = {each.exited.exit_code for each in aborted if each.own_hint}
+    codes.update(each.exited.exit_code for each in failed if each.is_mpi and each.own_hint and not each.error)
     aborted_ranks = {each.rank for each in aborted}
 
     def followed(each: Evidence) -> bool:

@@ -40,6 +40,7 @@ class Evidence(NamedTuple):
     stderr_tail: str = ""
     is_program: bool = False
     has_pipefail: bool = False
+    is_mpi: bool = False
 
     @property
     def rank(self) -> int:
