@@ -121,7 +121,8 @@ class RerunsWhatAHostLost(Monitor):
 class RetriesDespiteCancel(TaskTable):
     class task_class(TaskActor):
         def on_ended(self, message):
-            self.cancel_requested &= message.verdict is None or not self._may_retry(message.verdict)
+            if (retry := self.job.options.retry) and message.verdict and self.job.attempt <= retry.times:
+                self.cancel_requested = False
             super().on_ended(message)
 
 

@@ -39,6 +39,8 @@ def test_no_drawn_order_of_messages_and_faults_breaks_an_invariant():
     search = explore(examples=1500)
     # Few drawn runs ask for stacks just as a task runs, so that gets a search of its own.
     search.messages += explore(A_THEN_B, faults=["stacks", "slow"], examples=150).messages
+    with_outputs = [Task(print, name="a", outputs=["a"], retry=Retry(1)), Command(["true"], after=["a"])]
+    search.messages += explore(Scenario(with_outputs), examples=150).messages
     # A search proves something only about what it reached.
     assert search.faults.keys() == set(FAULTS)
     private = {

@@ -10,6 +10,7 @@ from typing import Any
 
 from callsheet._model import checks
 from callsheet._model.environment import Surroundings
+from callsheet._model.files import Files
 from callsheet._model.options import Ranks, Retry
 from callsheet._model.requests import Job, Plan, Program
 from callsheet._model.resources import Host, demand_of
@@ -93,7 +94,9 @@ class Scenario:
             raise ValueError(f'Task "{name}" {reason}')
         plan = Plan(options, demand, _NOWHERE, function, program)
         # Like tasks share one, as in a runtime, since the submitter sends those ahead in runs.
-        return Job(number, name, next((job.plan for job, _ in self._jobs if job.plan == plan), plan))
+        plan = next((job.plan for job, _ in self._jobs if job.plan == plan), plan)
+        # With outputs there is a step between the last exit and DONE, in which a cancel can arrive.
+        return Job(number, name, plan, files=Files("/") if options.outputs else None)
 
     def _position(self, upstream: object) -> int:
         for position, (job, _) in enumerate(self._jobs):
