@@ -168,6 +168,8 @@ def test_cells_stay_as_they_were_typed():
         (CLEAN, "run", "uses no column"),
         (CLEAN, "run {}", "{} names no column"),
         (CLEAN, "sh -c 'echo {name}'", "Line 3 has the cell 'b c', which the shell would not take as text"),
+        (CLEAN, "srun bash -ce 'echo {name}'", "the shell would not take as text"),
+        (CLEAN, "bash -c -o pipefail -- 'echo {name}'", "the shell would not take as text"),
         ("a,b\n,1\n", "{a} x", "Line 2 cannot be run: argv is empty"),
     ],
 )

@@ -7,19 +7,26 @@ are files. A word too many costs one `stat`, and a word too few may cost a stale
 import glob
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from string import Template
+from itertools import islice
 from typing import Any, TypeAlias
 
-from callsheet._model.files import Files, Use, is_pattern
+from callsheet._model.files import Files, Use
+from callsheet._model.shell_words import (
+    LONGEST_PATH,
+    MOST_EXPANSIONS,
+    SHELL,
+    expansions,
+    is_globbed,
+    shell_lines_in,
+    unquoted,
+)
 
 Word: TypeAlias = tuple[str, Use]
 
-_LONGEST_PATH = 4095  # Linux's limit
+_MOST_INNER_LINES = 64  # a variable can hold a line that runs itself
 _NOT_ON_A_DISK = re.compile(r"/(?:proc|sys|dev(?!/shm))/")
-SHELL = re.compile(r"(?:a|ba|da|k|z|c|tc)?sh")
 _INTERPRETER = re.compile(
     rf"{SHELL.pattern}|(?:python|pypy|perl|ruby|lua|php|tclsh)[\d.]*|R|Rscript|julia|node|java|octave|gnuplot"
     r"|source|\."
@@ -27,11 +34,12 @@ _INTERPRETER = re.compile(
 _NO_SCRIPT = frozenset({"-c", "-e", "-m"})  # the code follows as text, or as a module's name
 _WRAPPERS = frozenset({"env", "exec", "nice", "nohup", "time", "do", "then", "else", "if", "!", "{"})
 _ASSIGNMENT = re.compile(r"\w+=")
+_LOOP_HEAD = 2  # `for` may come after a word such as `do`
 _SEPARATORS = frozenset(";&|()`\n")
 _REDIRECTIONS = {"<": Use.READ, ">": Use.WRITTEN}
 # `shlex` refuses a line with a lone quote, as a comment or a here-document may have. This passes over it.
 _TOKEN = re.compile(r"""(?:[^\s;&|<>()`'"\\]|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++|>+&?|[;&|<()`\n]""", re.S)
-_QUOTING = re.compile(r"""['"\\]""")
+_OWN_DIRECTORY = re.compile(r"\$\(pwd\)|`pwd`|\$PWD\b|\$\{PWD\}")
 
 
 def in_arguments(fn: object, values: Iterable[object]) -> list[Word]:
@@ -50,75 +58,101 @@ def in_arguments(fn: object, values: Iterable[object]) -> list[Word]:
     return words
 
 
-def in_argv(argv: Sequence[str], variables: Mapping[str, str]) -> Iterator[Word]:
-    """Search one program's words. `variables` are for a shell line among them."""
-    start = 0
-    while start < len(argv) - 1 and (argv[start] in _WRAPPERS or _ASSIGNMENT.match(argv[start])):
-        start += 1
-    program = os.path.basename(argv[start])
-    script_follows = _INTERPRETER.fullmatch(program) is not None
-    for position, word in enumerate(argv):
-        if position == start:
-            if os.sep in word:  # else it is found on PATH, and belongs to the system
+def in_command(argv: str | Sequence[str], variables: Mapping[str, str]) -> Iterator[Word]:
+    """Search a shell line, or a program's words. `variables` are those that it inherits."""
+    search = _Search(variables)
+    return search.in_line(argv) if isinstance(argv, str) else search.in_argv(argv)
+
+
+class _Search:
+    def __init__(self, inherited: Mapping[str, str]) -> None:
+        self._inherited = inherited
+        self._assigned: dict[str, list[str]] = {}
+        self._lines = 0
+
+    def in_argv(self, argv: Sequence[str]) -> Iterator[Word]:
+        start = _program_at(argv)
+        program = os.path.basename(argv[start]) if start < len(argv) else ""
+        lines = set(shell_lines_in(argv))
+        script_follows = not lines and _INTERPRETER.fullmatch(program) is not None
+        for position, word in enumerate(argv):
+            if position == start:
+                if os.sep in word:  # else it is found on PATH, and belongs to the system
+                    yield word, Use.CODE
+            elif position in lines:
+                yield from self.in_line(word)
+            elif position > start and script_follows and not word.startswith("-"):
                 yield word, Use.CODE
-        elif position > start and is_shell_line(program, argv[position - 1]):
-            yield from in_shell_line(word, variables)
-        elif position > start and script_follows and not word.startswith("-"):
-            yield word, Use.CODE
-            script_follows = False
-        else:
-            yield word, Use.ANY
-            if "=" in word:
-                yield from ((word.partition("=")[2], Use.ANY), (word.rpartition("=")[2], Use.ANY))
-        if position > start and (word in _NO_SCRIPT or is_shell_line(program, word)):
-            # `sh -e script` is an option of the shell's own.
-            script_follows = script_follows and word == "-e" and SHELL.fullmatch(program) is not None
+                script_follows = False
+            else:
+                yield word, Use.ANY
+                if "=" in word:
+                    yield from ((word.partition("=")[2], Use.ANY), (word.rpartition("=")[2], Use.ANY))
+            if position > start and word in _NO_SCRIPT:
+                # `sh -e script` is an option of the shell's own.
+                script_follows = script_follows and word == "-e" and SHELL.fullmatch(program) is not None
+
+    def in_line(self, line: str) -> Iterator[Word]:
+        self._lines += 1
+        if self._lines > _MOST_INNER_LINES:
+            return
+        # Where the shell may be. There are several after a `cd` to a loop's variable.
+        here, previous = [""], [""]
+        outside: list[list[str]] = []
+        for argv, others, separator in self._simple_commands(line):
+            program, *arguments = argv[_program_at(argv) :] or [""]
+            if program in ("cd", "pushd", "popd"):
+                here, previous = _entered(here, arguments) or previous, here
+                argv = []
+            for word, use in (*self.in_argv(argv), *others):
+                yield word, use  # also after a `cd`, which may have failed or been skipped
+                yield from ((under(directory, word, use), use) for directory in here if directory)
+            if separator == "(":
+                outside.append(here)
+            elif separator == ")" and outside:
+                here = outside.pop()
+
+    def _simple_commands(self, line: str) -> Iterator[tuple[list[str], list[Word], str]]:
+        """Yield each command's words, the other words that it names, and the separator after it."""
+        argv: list[str] = []
+        others: list[Word] = []
+        redirection = None
+        for token in _TOKEN.findall(_OWN_DIRECTORY.sub(os.curdir, line) + "\n"):
+            if token in _SEPARATORS:
+                yield argv, others, token
+                argv, others, redirection = [], [], None  # the last for `<(...)`
+            elif token[0] in _REDIRECTIONS:
+                redirection = _REDIRECTIONS[token[0]]
+            else:
+                words = expansions(token, self._inherited, self._assigned)
+                if ("$(" in token or "`" in token) and not token.startswith("'"):  # a command in quotes
+                    others += self.in_line(unquoted(token)) if len(token) <= LONGEST_PATH else ()
+                if redirection is not None:
+                    others += [(word, redirection) for word in words]
+                    redirection = None
+                    continue
+                self._note_variable(argv, token, words)
+                argv += words
+                others += [(word, Use.PATTERN) for word in words if is_globbed(token, word)]
+
+    def _note_variable(self, argv: list[str], token: str, words: list[str]) -> None:
+        if assignment := _ASSIGNMENT.match(token):
+            self._assigned[assignment[0][:-1]] = [word[assignment.end() :] for word in words]
+        elif token == "in" and argv[-2:-1] == ["for"]:
+            self._assigned[argv[-1]] = []
+        elif "for" in (head := argv[:_LOOP_HEAD]) and argv[(at := head.index("for")) + 2 : at + 3] == ["in"]:
+            self._assigned.setdefault(argv[at + 1], []).extend(words)
 
 
-def is_shell_line(program: str, option: str) -> bool:
-    """Whether the word after this option is text that a shell will read."""
-    return option.endswith("c") and bool(re.fullmatch(r"-[a-z]+", option) and SHELL.fullmatch(program))
+def _program_at(argv: Sequence[str]) -> int:
+    plain = (at for at, word in enumerate(argv) if not (word in _WRAPPERS or _ASSIGNMENT.match(word)))
+    return next(plain, len(argv))
 
 
-def in_shell_line(line: str, variables: Mapping[str, str]) -> Iterator[Word]:
-    directory = ""
-    for argv, others in _simple_commands(line, variables):
-        if len(argv) == 2 and argv[0] == "cd":
-            directory = os.path.join(directory, argv[1])
-            continue
-        for word, use in (*(in_argv(argv, variables) if argv else ()), *others):
-            yield word, use  # also after a `cd`, which may have been in a subshell
-            if directory:
-                yield under(directory, word, use), use
-
-
-def _simple_commands(line: str, variables: Mapping[str, str]) -> Iterator[tuple[list[str], list[Word]]]:
-    """Yield each command's words, and apart from them its redirections and patterns."""
-    argv: list[str] = []
-    others: list[Word] = []
-    redirection = None
-    for token in _TOKEN.findall(line + "\n"):
-        if token in _SEPARATORS:
-            yield argv, others
-            argv, others = [], []
-        elif token[0] in _REDIRECTIONS:
-            redirection = _REDIRECTIONS[token[0]]
-        else:
-            word = _expanded(token, variables)
-            if redirection is not None:
-                others.append((word, redirection))
-                redirection = None
-                continue
-            argv.append(word)
-            if is_pattern(word) and not token.endswith(("'", '"')):
-                others.append((word, Use.PATTERN))
-
-
-def _expanded(token: str, variables: Mapping[str, str]) -> str:
-    word = "".join(shlex.split(token)) if _QUOTING.search(token) and len(token) <= _LONGEST_PATH else token
-    if "$" in word and not token.startswith("'"):
-        word = Template(word).safe_substitute(variables)
-    return os.path.expanduser(word) if token.startswith("~") else word
+def _entered(here: list[str], arguments: list[str]) -> list[str]:
+    """Return where a `cd` may lead, or nothing if it goes back."""
+    places = (os.path.join(each, word) for each in here for word in arguments if not word.startswith("-"))
+    return list(dict.fromkeys(map(os.path.normpath, islice(places, MOST_EXPANSIONS))))
 
 
 def under(directory: str, word: str, use: Use) -> str:
@@ -129,7 +163,7 @@ def as_names(words: Iterable[Word], directory: str) -> dict[str, Use]:
     """Return the words that could be paths, each once, and relative to the application's directory."""
     names: dict[str, Use] = {}
     for word, use in words:
-        if 0 < len(word) <= _LONGEST_PATH and "\0" not in word and not _NOT_ON_A_DISK.match(word):
+        if 0 < len(word) <= LONGEST_PATH and "\0" not in word and not _NOT_ON_A_DISK.match(word):
             name = under(directory, word, use) if directory else word
             earlier = names.get(name, Use.ANY)
             if earlier is Use.ANY:

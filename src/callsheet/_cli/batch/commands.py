@@ -14,7 +14,7 @@ from callsheet._cli.batch.plain_lines import as_plain
 from callsheet._cli.batch.reading import LONGEST_LINE, BadInput, shell_lines
 from callsheet._cli.batch.table import Table
 from callsheet._model.files import RANK
-from callsheet._model.named_files import is_shell_line
+from callsheet._model.shell_words import shell_lines_in
 from callsheet._model.tasks import Command
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
@@ -58,7 +58,7 @@ class Rows:
         if not (columns := _columns(argv, paths, has_ranks)):
             raise click.UsageError("The command uses no column of the table. Write one as {name}.")
         self._table = Table(file, columns)
-        self._read_by_a_shell = _columns(tuple(_shell_lines_in(argv)), {}, has_ranks)
+        self._read_by_a_shell = _columns(tuple(argv[at] for at in shell_lines_in(argv)), {}, has_ranks)
 
     def __iter__(self) -> Iterator[Row]:
         for line, cells in self._table:
@@ -125,13 +125,6 @@ def shared_stream(row: Row, counts: Counts) -> str | None:
 
 def _abridged(text: str) -> str:
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
-
-
-def _shell_lines_in(argv: tuple[str, ...]) -> Iterator[str]:
-    """Yield the words that follow a shell and its `-c`, wherever that stands, as after `env` or `srun`."""
-    for at in range(2, len(argv)):
-        if any(is_shell_line(os.path.basename(program), argv[at - 1]) for program in argv[: at - 1]):
-            yield argv[at]
 
 
 def _columns(argv: tuple[str, ...], paths: Mapping[str, Any], has_ranks: bool) -> list[str]:

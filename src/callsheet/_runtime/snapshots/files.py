@@ -19,8 +19,7 @@ def files_of_command(command: Command[Any], record: str | None) -> Files | None:
         return _files(options, record, {})
     own = {name: value for name, value in (options.env or {}).items() if value is not None}
     variables: Mapping[str, str] = ChainMap(own, os.environ)
-    search = named_files.in_shell_line if isinstance(argv, str) else named_files.in_argv
-    named = as_names(search(argv, variables), options.directory or "")  # type: ignore[arg-type]
+    named = as_names(named_files.in_command(argv, variables), options.directory or "")
     if isinstance(stdin, os.PathLike):  # which is relative to the application's directory
         named |= as_names([(os.fspath(stdin), Use.READ)], "")
     return _files(options, record, named)
