@@ -79,6 +79,17 @@ def test_lines_from_a_pipe_run_as_they_come_and_ctrl_c_leaves_nothing():
     assert not alive(sleeper)
 
 
+def test_reader_that_pauses_holds_up_neither_commands_nor_signals():
+    os.mkfifo("up")
+    Path("jobs").write_text(f"seq 100000\nseq 100000; echo $$ >up; exec sleep {FOREVER}\n")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*BATCH, "-j", "1", "jobs"], **pipes) as process:
+        sleeper = Path("up").read_text()
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert not alive(sleeper)
+
+
 def test_halt_starts_nothing_after_the_first_failure():
     result = batch("--halt", "-j", "1", lines=["true"] * 20 + ["false"] + ["touch late"] * 20)
     assert (result.returncode, Path("late").exists()) == (1, False)
@@ -87,7 +98,7 @@ def test_halt_starts_nothing_after_the_first_failure():
 
 def test_resuming_goes_by_what_a_line_does_and_by_its_count():
     def ran(*names):
-        lines = [f'echo {name}; [ {name} != c ] || test -n "$(ls | grep fixed)"' for name in names]
+        lines = [f'echo {name}; [ {name} != c ] || test -n "$(ls | grep ^fixed)"' for name in names]
         return sorted(batch("--record", "record", lines=lines).stdout.split())
 
     assert ran("a", "a", "b", "c") == ["a", "a", "b", "c"]

@@ -1,7 +1,6 @@
 """What a batch prints: each task's output in one piece as the task ends, and at the end its failures."""
 
 import os
-import shutil
 import sys
 import tempfile
 from collections import Counter
@@ -9,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import IO
 
+from callsheet._cli.batch.backlog import Backlog
 from callsheet._model.diagnosis.wording import cause_key
 from callsheet._model.facts import StreamName
 from callsheet._model.failures import Failure
@@ -26,7 +26,8 @@ _MESSAGE_CHARACTERS = 1000
 
 
 class Printer(Observer):
-    def __init__(self, on_unwritable: Callable[[str, OSError], None]) -> None:
+    def __init__(self, backlog: Backlog, on_unwritable: Callable[[str, OSError], None]) -> None:
+        self._backlog = backlog
         self._on_unwritable = on_unwritable
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
         self._held: dict[int, dict[StreamName, IO[bytes]]] = {}
@@ -55,13 +56,14 @@ class Printer(Observer):
 
     def _print(self, stream: StreamName, file: IO[bytes]) -> None:
         real, current = self._streams[stream], getattr(sys, stream)
+        if current is real:
+            self._backlog.write(stream, file)
+            return
+        # The progress bar has put itself in between, to stay at the bottom of the terminal.
         file.seek(0)
         try:
-            if current is real:
-                shutil.copyfileobj(file, real.buffer)
-            else:  # the progress bar has put itself in between, to stay at the bottom of the terminal
-                while lines := file.readlines(_HELD_IN_MEMORY):
-                    current.write(decode(b"".join(lines)))
+            while lines := file.readlines(_HELD_IN_MEMORY):
+                current.write(decode(b"".join(lines)))
             current.flush()
         except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), real.fileno())  # or Python complains as it exits

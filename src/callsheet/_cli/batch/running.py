@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import click
 
 from callsheet._cli.batch import commands
+from callsheet._cli.batch.backlog import Backlog, leave_paused_readers
 from callsheet._cli.batch.commands import Counts, Lines, Row, Rows
 from callsheet._cli.batch.printing import Printer, Tally
 from callsheet._cli.batch.reading import open_text
@@ -92,6 +93,7 @@ class _Batch:
         self._rows = rows
         self._count = count
         self._tally = Tally()
+        self._backlog = Backlog(self._on_unwritable)
         self._places: asyncio.Semaphore | None = None
         self._running: asyncio.Task[Any] | None = None
         self._stopped_by: int | None = None
@@ -105,6 +107,8 @@ class _Batch:
         with closing(Counts()) as counts:
             async for row in self._next_rows():
                 key = None if self._request.record is None else commands.key_for(row, counts)
+                if self._backlog.is_full:
+                    await self._backlog.written()
                 if self._places is not None:
                     await self._places.acquire()
                 yield commands.command_for(row, options, key)
@@ -114,11 +118,16 @@ class _Batch:
         for number in STOPPING:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+        await asyncio.wait([running := self._running])
+        # Commands that were stopped have only now given their output. A signal ends this wait too.
+        self._running = asyncio.create_task(self._backlog.written(patiently=self._stopped_by is None))
         await asyncio.wait([self._running])
+        if self._stopped_by is not None:
+            leave_paused_readers()
         for line in self._tally.failures():
             _say(harmless(line))
-        if not self._running.cancelled():
-            self._running.result()
+        if not running.cancelled():
+            running.result()
         return self._conclude()
 
     async def _run(self) -> None:
@@ -130,7 +139,7 @@ class _Batch:
             record=request.record,
             progress=request.progress,
             settings=Settings(output_bytes=_OUTPUT_BYTES),
-            observers=[Printer(self._on_unwritable), self._tally],
+            observers=[Printer(self._backlog, self._on_unwritable), self._tally],
         )
         async with runtime:
             if request.halt:
@@ -143,6 +152,7 @@ class _Batch:
                             self._trouble = "halted at the first failure"
                             return
                         self._places.release()
+            await self._backlog.written()  # before the last line of progress
 
     async def _next_rows(self) -> AsyncIterator[Row]:
         if self._count is not None:
@@ -169,6 +179,7 @@ class _Batch:
         self._stopped_by = self._stopped_by or number
         assert self._running is not None
         self._running.cancel()
+        leave_paused_readers()
 
     def _on_unwritable(self, what: str, error: OSError) -> None:
         if self._stopped_by is None:
@@ -191,6 +202,8 @@ class _Batch:
 
 
 def run_batch(request: Request) -> int:
+    if None in (sys.stdout, sys.stderr):  # their numbers would go to the next files that are opened
+        raise click.UsageError("stdout or stderr is closed. Send it to /dev/null instead.")
     name = request.words[0] if request.table is None else request.table
     # Left open: a thread may be waiting in it for a pipe's next line until the process exits.
     file = open_text(name, request.encoding, to_read_twice=request.table is not None)
