@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from callsheet import CallsheetWarning, Command, Observer, Retry, Runtime, State, Task
+from callsheet import CallsheetWarning, Command, Observer, Retry, Runtime, State, Task, TaskFailed
 from callsheet._model.files import Files
 from callsheet._pickling.notices import Notices
 from callsheet._runtime.producers import Producers
@@ -101,6 +101,14 @@ async def test_output_of_a_failed_attempt_does_not_count_as_written(rt):
     line = "[ -e out ] || { echo half >out; false; }"
     handle = rt.spawn(Command(line, shell=True, outputs=["out"], retry=Retry(1)))
     assert (await failed(handle)).failure.kind == "output"
+
+
+async def test_link_that_is_made_again_counts_as_written(rt):
+    Path("data").touch()
+    for _ in range(2):
+        await rt.spawn(Command(["ln", "-sf", "data", "link"], outputs=["link"]))
+    with pytest.raises(TaskFailed, match="did not write"):
+        await rt.spawn(Command(["true"], outputs=["link"]))
 
 
 async def test_unwritable_places_are_named(rt):

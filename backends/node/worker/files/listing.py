@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from callsheet._model.files import Files, Stamp, Use, is_pattern
 
 
-def status_of(path: str) -> os.stat_result | None:
+def status_of(path: str, *, follow_links: bool = True) -> os.stat_result | None:
     """Return None for whatever the task could not open by this name either."""
     try:
-        return os.stat(path)
+        return os.stat(path, follow_symlinks=follow_links)
     except (OSError, ValueError):  # the second for text that no file name can hold
         return None
 

@@ -104,8 +104,10 @@ def _versions(files: Files, stamps: Mapping[str, Stamp], digests: Digests) -> di
 
 
 def _stamps_of_output(files: Files, names: list[str]) -> dict[str, Stamp]:
-    """A folder's own stamp counts too, since an output may be an empty folder."""
+    """A folder or a link has a stamp of its own, which counts: it may be empty, or lead to an old file."""
     statuses = {name: listing.status_of(files.path_of(name)) for name in names}
+    for name in names:  # under a name that no file can have
+        statuses[f"{name}\0"] = listing.status_of(files.path_of(name), follow_links=False)
     own = {name: listing.stamp_of(status) for name, status in statuses.items() if status is not None}
     return own | listing.contents(files, names)
 
