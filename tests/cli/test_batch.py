@@ -130,6 +130,14 @@ def test_table_gives_each_row_its_folder_and_files_and_resumes_by_them():
 CLEAN = "name,dose\nZoë,007\nb c,1.50\n"
 
 
+def test_cell_reaches_a_variable_and_an_argument_in_any_locale():
+    Path("file").write_text(CLEAN, "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    options = ["--table", "file", "--env", "D={dose}", "--env", "E=mg", "--"]
+    result = batch(*options, "sh", "-c", 'echo "$0 $D $E"', "{name}", env=ascii_only, encoding="utf-8")
+    assert sorted(result.stdout.splitlines()) == ["Zoë 007 mg", "b c 1.50 mg"]
+
+
 @pytest.mark.parametrize(
     "saved",
     [

@@ -140,7 +140,7 @@ def batch(**options: Any) -> None:
     """Run each line of FILE as a shell command, or a program for each row of a table.
 
     FILE may be - for stdin. With --table, {column} stands for a row's cell in the program's arguments and in
-    --workdir, --stdout, --stderr, --input and --output. The exit status is 0 only if every command succeeds.
+    --workdir, --stdout, --stderr, --input, --output and --env. The exit status is 0 only if all succeed.
     """
     from callsheet._cli.batch.running import Request, run_batch
 

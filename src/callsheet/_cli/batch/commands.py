@@ -26,8 +26,8 @@ _STREAMS = ("stdout", "stderr")
 class Row(NamedTuple):
     line: int
     argv: str | tuple[str, ...]
-    paths: Mapping[str, Any]
-    """Its options that name files or folders."""
+    per_row: Mapping[str, Any]
+    """Its options for files, and under "env" each `NAME=VALUE` that has a column."""
 
     @property
     def text(self) -> str:
@@ -35,27 +35,27 @@ class Row(NamedTuple):
 
 
 class Lines:
-    def __init__(self, file: TextIO, paths: Mapping[str, Any]) -> None:
+    def __init__(self, file: TextIO, per_row: Mapping[str, Any]) -> None:
         self._file = file
-        self._paths = paths
+        self._per_row = per_row
         self._origin = file.tell() if file.seekable() else None
-        if columns := _columns((), paths, has_ranks=True):
+        if columns := _columns((), per_row, has_ranks=True):
             raise click.UsageError(f"{{{columns[0]}}} stands for a column, which needs --table.")
 
     def __iter__(self) -> Iterator[Row]:
         if self._origin is not None:
             self._file.seek(self._origin)
-        paths = _fill_paths(self._paths, {})
-        return (Row(number, line, paths) for number, line in shell_lines(self._file))
+        per_row = _fill_per_row(self._per_row, {})
+        return (Row(number, line, per_row) for number, line in shell_lines(self._file))
 
 
 class Rows:
     def __init__(
-        self, file: TextIO, argv: tuple[str, ...], paths: Mapping[str, Any], has_ranks: bool
+        self, file: TextIO, argv: tuple[str, ...], per_row: Mapping[str, Any], has_ranks: bool
     ) -> None:
         self._argv = argv
-        self._paths = paths
-        if not (columns := _columns(argv, paths, has_ranks)):
+        self._per_row = per_row
+        if not (columns := _columns(argv, per_row, has_ranks)):
             raise click.UsageError("The command uses no column of the table. Write one as {name}.")
         self._table = Table(file, columns)
         self._read_by_a_shell = _columns(tuple(argv[at] for at in shell_lines_in(argv)), {}, has_ranks)
@@ -74,7 +74,7 @@ class Rows:
                 raise BadInput(
                     line, f"makes an argument longer than the limit of {LONGEST_LINE:,} characters."
                 )
-            yield Row(line, argv, _fill_paths(self._paths, cells))
+            yield Row(line, argv, _fill_per_row(self._per_row, cells))
 
 
 def command_for(row: Row, options: Mapping[str, Any], key: str | None = None) -> Command[Any]:
@@ -82,11 +82,14 @@ def command_for(row: Row, options: Mapping[str, Any], key: str | None = None) ->
     argv: str | Sequence[str] = row.argv
     # With a folder or variables of its own, a line might find another program than we would. And whether
     # a line is plain can change between runs, which must not change its fingerprint.
-    may_be_plain = key is None and not row.paths and options.keys().isdisjoint(("env", "host", "ranks"))
+    may_be_plain = key is None and not row.per_row and options.keys().isdisjoint(("env", "host", "ranks"))
     if isinstance(argv, str) and may_be_plain and (plain := as_plain(argv)):
         argv, options = plain.argv, {**options, "pipefail": None, "stdout": plain.stdout}
+    own = dict(row.per_row)
+    if "env" in own:
+        own["env"] = options.get("env", {}) | dict(each.split("=", 1) for each in own["env"])
     try:
-        return Command(argv, shell=isinstance(argv, str), name=name, key=key, **row.paths, **options)
+        return Command(argv, shell=isinstance(argv, str), name=name, key=key, **{**options, **own})
     except ValueError as error:
         raise BadInput(row.line, f"cannot be run: {error}") from None
 
@@ -112,14 +115,14 @@ class Counts:
 
 def key_for(row: Row, counts: Counts) -> str:
     """A row is known by what it does and not by its place, so rows can be added and reordered."""
-    digest, count = counts.add((row.argv, sorted(row.paths.items())))
+    digest, count = counts.add((row.argv, sorted(row.per_row.items())))
     return f"{_abridged(row.text)} [{digest}]" + (f" #{count}" if count > 1 else "")
 
 
 def shared_stream(row: Row, counts: Counts) -> str | None:
     """Return the path of a stream, if an earlier row has sent its output there too."""
-    given = {row.paths[name] for name in _STREAMS if name in row.paths} - {os.devnull}
-    paths = {os.path.normpath(os.path.join(row.paths.get("workdir", ""), each)) for each in given}
+    given = {row.per_row[name] for name in _STREAMS if name in row.per_row} - {os.devnull}
+    paths = {os.path.normpath(os.path.join(row.per_row.get("workdir", ""), each)) for each in given}
     return next((path for path in paths if counts.add(path)[1] > 1), None)
 
 
@@ -127,9 +130,9 @@ def _abridged(text: str) -> str:
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
 
 
-def _columns(argv: tuple[str, ...], paths: Mapping[str, Any], has_ranks: bool) -> list[str]:
+def _columns(argv: tuple[str, ...], per_row: Mapping[str, Any], has_ranks: bool) -> list[str]:
     templates = list(argv)
-    for option, given in paths.items():
+    for option, given in per_row.items():
         if option in _STREAMS and has_ranks:
             given = given.replace(RANK, "")
         templates += [given] if isinstance(given, str) else given
@@ -149,8 +152,8 @@ def _fill(template: str, cells: Mapping[str, str]) -> str:
     )
 
 
-def _fill_paths(paths: Mapping[str, Any], cells: Mapping[str, str]) -> dict[str, Any]:
+def _fill_per_row(per_row: Mapping[str, Any], cells: Mapping[str, str]) -> dict[str, Any]:
     return {
         option: _fill(given, cells) if isinstance(given, str) else tuple(_fill(each, cells) for each in given)
-        for option, given in paths.items()
+        for option, given in per_row.items()
     }

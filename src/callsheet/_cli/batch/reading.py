@@ -54,10 +54,15 @@ def lines_of(file: TextIO) -> Iterator[str]:
         raise BadInput(None, f"The file is not {file.encoding} ({error}). Name its --encoding.") from None
 
 
+def as_argument(text: str) -> str:
+    """Have a program get the text in UTF-8, even in a locale that cannot spell it."""
+    return os.fsdecode(text.encode(errors="surrogateescape"))
+
+
 def shell_lines(file: TextIO) -> Iterator[tuple[int, str]]:
     """Yield each line that is a command, with its number."""
     for number, line in enumerate(lines_of(file), 1):
-        line = line.rstrip("\r\n").lstrip()
+        line = as_argument(line.rstrip("\r\n").lstrip())
         if not line or line.startswith("#"):
             continue
         if (len(line) - len(line.rstrip("\\"))) % 2:

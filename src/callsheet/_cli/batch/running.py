@@ -69,14 +69,18 @@ class Request(NamedTuple):
         }
         options["cores"] = self.cores if self.cores > 1 else None
         options["mpi"] = self.mpi or None
-        options["env"] = self.env or None
+        options["env"] = {name: text for name, text in self.env.items() if not self._varies(text)} or None
         options["retry"] = Retry(self.retries, on=RETRIED) if self.retries else None
         options["pipefail"] = (self.table is None and self.pipefail is not False) or None
         return {name: value for name, value in options.items() if value is not None}
 
-    def paths(self) -> dict[str, Any]:
+    def per_row(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in ("workdir", "stdout", "stderr", "inputs", "outputs")}
+        given["env"] = tuple(f"{name}={text}" for name, text in self.env.items() if self._varies(text))
         return {name: value for name, value in given.items() if value not in (None, ())}
+
+    def _varies(self, variable: str) -> bool:
+        return self.table is not None and "{" in variable
 
 
 class _BatchRuntime(Runtime):
@@ -207,9 +211,11 @@ def run_batch(request: Request) -> int:
     name = request.words[0] if request.table is None else request.table
     # Left open: a thread may be waiting in it for a pipe's next line until the process exits.
     file = open_text(name, request.encoding, to_read_twice=request.table is not None)
-    paths = request.paths()
+    per_row = request.per_row()
     rows = (
-        Lines(file, paths) if request.table is None else Rows(file, request.words, paths, bool(request.ranks))
+        Lines(file, per_row)
+        if request.table is None
+        else Rows(file, request.words, per_row, bool(request.ranks))
     )
     count = _check(rows, request) if file.seekable() else None
     if request.dry_run:
@@ -228,7 +234,7 @@ def _check(rows: Iterable[Row], request: Request) -> int:
         for row in rows:
             if not count or request.table is not None:  # lines differ only in their text, which is checked
                 commands.command_for(row, options)
-            if row.paths and shared is None and (shared := commands.shared_stream(row, counts)):
+            if row.per_row and shared is None and (shared := commands.shared_stream(row, counts)):
                 _say(
                     f"callsheet: warning: line {row.line:,} and an earlier one both write their output to "
                     f"{one_line(shared)}, so only one's is kept. Give each a path of its own."
@@ -241,9 +247,12 @@ def _show(rows: Iterable[Row], request: Request) -> None:
     for row in rows:
         text = row.text
         for option, sign in (("stdout", ">"), ("stderr", "2>")):
-            text += f" {sign} {shlex.quote(row.paths[option])}" if option in row.paths else ""
-        if "workdir" in row.paths:
-            text = f"cd {shlex.quote(row.paths['workdir'])} && {text}"
+            text += f" {sign} {shlex.quote(row.per_row[option])}" if option in row.per_row else ""
+        for variable in row.per_row.get("env", ()):
+            name, _, value = variable.partition("=")
+            text = f"{name}={shlex.quote(value)} {text}"
+        if "workdir" in row.per_row:
+            text = f"cd {shlex.quote(row.per_row['workdir'])} && {text}"
         sys.stdout.buffer.write(os.fsencode(f"{text}\n"))
     sys.stdout.flush()
     if request.record is not None:

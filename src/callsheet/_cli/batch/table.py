@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from callsheet._cli.batch.reading import LONGEST_LINE, BadInput, lines_of
+from callsheet._cli.batch.reading import LONGEST_LINE, BadInput, as_argument, lines_of
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50  # for the header, below titles and notes
@@ -62,7 +62,7 @@ class Table:
                 raise BadInput(row.line, _ragged(row, header, width, delimiter))
             if width > 1 and row.cells[:width] == header.cells[:width]:
                 raise BadInput(row.line, f"repeats the header of line {header.line}. Remove it.")
-            yield row.line, {name: row.cells[at] for name, at in self._positions.items()}
+            yield row.line, {name: as_argument(row.cells[at]) for name, at in self._positions.items()}
 
 
 def _decoded(file: TextIO) -> Iterator[str]:
