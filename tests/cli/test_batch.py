@@ -79,6 +79,17 @@ def test_lines_from_a_pipe_run_as_they_come_and_ctrl_c_leaves_nothing():
     assert not alive(sleeper)
 
 
+def test_reader_that_pauses_holds_up_neither_commands_nor_signals():
+    os.mkfifo("up")
+    Path("jobs").write_text(f"seq 100000\nseq 100000; echo $$ >up; exec sleep {FOREVER}\n")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen([*BATCH, "-j", "1", "jobs"], **pipes) as process:
+        sleeper = Path("up").read_text()
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert not alive(sleeper)
+
+
 def test_halt_starts_nothing_after_the_first_failure():
     result = batch("--halt", "-j", "1", lines=["true"] * 20 + ["false"] + ["touch late"] * 20)
     assert (result.returncode, Path("late").exists()) == (1, False)
@@ -87,7 +98,7 @@ def test_halt_starts_nothing_after_the_first_failure():
 
 def test_resuming_goes_by_what_a_line_does_and_by_its_count():
     def ran(*names):
-        lines = [f'echo {name}; [ {name} != c ] || test -n "$(ls | grep fixed)"' for name in names]
+        lines = [f'echo {name}; [ {name} != c ] || test -n "$(ls | grep ^fixed)"' for name in names]
         return sorted(batch("--record", "record", lines=lines).stdout.split())
 
     assert ran("a", "a", "b", "c") == ["a", "a", "b", "c"]
@@ -117,6 +128,14 @@ def test_table_gives_each_row_its_folder_and_files_and_resumes_by_them():
 
 
 CLEAN = "name,dose\nZoë,007\nb c,1.50\n"
+
+
+def test_cell_reaches_a_variable_and_an_argument_in_any_locale():
+    Path("file").write_text(CLEAN, "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    options = ["--table", "file", "--env", "D={dose}", "--env", "E=mg", "--"]
+    result = batch(*options, "sh", "-c", 'echo "$0 $D $E"', "{name}", env=ascii_only, encoding="utf-8")
+    assert sorted(result.stdout.splitlines()) == ["Zoë 007 mg", "b c 1.50 mg"]
 
 
 @pytest.mark.parametrize(
@@ -168,6 +187,8 @@ def test_cells_stay_as_they_were_typed():
         (CLEAN, "run", "uses no column"),
         (CLEAN, "run {}", "{} names no column"),
         (CLEAN, "sh -c 'echo {name}'", "Line 3 has the cell 'b c', which the shell would not take as text"),
+        (CLEAN, "srun bash -ce 'echo {name}'", "the shell would not take as text"),
+        (CLEAN, "bash -c -o pipefail -- 'echo {name}'", "the shell would not take as text"),
         ("a,b\n,1\n", "{a} x", "Line 2 cannot be run: argv is empty"),
     ],
 )

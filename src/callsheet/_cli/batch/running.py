@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import click
 
 from callsheet._cli.batch import commands
+from callsheet._cli.batch.backlog import Backlog, leave_paused_readers
 from callsheet._cli.batch.commands import Counts, Lines, Row, Rows
 from callsheet._cli.batch.printing import Printer, Tally
 from callsheet._cli.batch.reading import open_text
@@ -68,14 +69,18 @@ class Request(NamedTuple):
         }
         options["cores"] = self.cores if self.cores > 1 else None
         options["mpi"] = self.mpi or None
-        options["env"] = self.env or None
+        options["env"] = {name: text for name, text in self.env.items() if not self._varies(text)} or None
         options["retry"] = Retry(self.retries, on=RETRIED) if self.retries else None
         options["pipefail"] = (self.table is None and self.pipefail is not False) or None
         return {name: value for name, value in options.items() if value is not None}
 
-    def paths(self) -> dict[str, Any]:
+    def per_row(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in ("workdir", "stdout", "stderr", "inputs", "outputs")}
+        given["env"] = tuple(f"{name}={text}" for name, text in self.env.items() if self._varies(text))
         return {name: value for name, value in given.items() if value not in (None, ())}
+
+    def _varies(self, variable: str) -> bool:
+        return self.table is not None and "{" in variable
 
 
 class _BatchRuntime(Runtime):
@@ -92,6 +97,7 @@ class _Batch:
         self._rows = rows
         self._count = count
         self._tally = Tally()
+        self._backlog = Backlog(self._on_unwritable)
         self._places: asyncio.Semaphore | None = None
         self._running: asyncio.Task[Any] | None = None
         self._stopped_by: int | None = None
@@ -105,6 +111,8 @@ class _Batch:
         with closing(Counts()) as counts:
             async for row in self._next_rows():
                 key = None if self._request.record is None else commands.key_for(row, counts)
+                if self._backlog.is_full:
+                    await self._backlog.written()
                 if self._places is not None:
                     await self._places.acquire()
                 yield commands.command_for(row, options, key)
@@ -114,11 +122,16 @@ class _Batch:
         for number in STOPPING:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+        await asyncio.wait([running := self._running])
+        # Commands that were stopped have only now given their output. A signal ends this wait too.
+        self._running = asyncio.create_task(self._backlog.written(patiently=self._stopped_by is None))
         await asyncio.wait([self._running])
+        if self._stopped_by is not None:
+            leave_paused_readers()
         for line in self._tally.failures():
             _say(harmless(line))
-        if not self._running.cancelled():
-            self._running.result()
+        if not running.cancelled():
+            running.result()
         return self._conclude()
 
     async def _run(self) -> None:
@@ -130,7 +143,7 @@ class _Batch:
             record=request.record,
             progress=request.progress,
             settings=Settings(output_bytes=_OUTPUT_BYTES),
-            observers=[Printer(self._on_unwritable), self._tally],
+            observers=[Printer(self._backlog, self._on_unwritable), self._tally],
         )
         async with runtime:
             if request.halt:
@@ -143,6 +156,7 @@ class _Batch:
                             self._trouble = "halted at the first failure"
                             return
                         self._places.release()
+            await self._backlog.written()  # before the last line of progress
 
     async def _next_rows(self) -> AsyncIterator[Row]:
         if self._count is not None:
@@ -169,6 +183,7 @@ class _Batch:
         self._stopped_by = self._stopped_by or number
         assert self._running is not None
         self._running.cancel()
+        leave_paused_readers()
 
     def _on_unwritable(self, what: str, error: OSError) -> None:
         if self._stopped_by is None:
@@ -191,12 +206,16 @@ class _Batch:
 
 
 def run_batch(request: Request) -> int:
+    if None in (sys.stdout, sys.stderr):  # their numbers would go to the next files that are opened
+        raise click.UsageError("stdout or stderr is closed. Send it to /dev/null instead.")
     name = request.words[0] if request.table is None else request.table
     # Left open: a thread may be waiting in it for a pipe's next line until the process exits.
     file = open_text(name, request.encoding, to_read_twice=request.table is not None)
-    paths = request.paths()
+    per_row = request.per_row()
     rows = (
-        Lines(file, paths) if request.table is None else Rows(file, request.words, paths, bool(request.ranks))
+        Lines(file, per_row)
+        if request.table is None
+        else Rows(file, request.words, per_row, bool(request.ranks))
     )
     count = _check(rows, request) if file.seekable() else None
     if request.dry_run:
@@ -215,7 +234,7 @@ def _check(rows: Iterable[Row], request: Request) -> int:
         for row in rows:
             if not count or request.table is not None:  # lines differ only in their text, which is checked
                 commands.command_for(row, options)
-            if row.paths and shared is None and (shared := commands.shared_stream(row, counts)):
+            if row.per_row and shared is None and (shared := commands.shared_stream(row, counts)):
                 _say(
                     f"callsheet: warning: line {row.line:,} and an earlier one both write their output to "
                     f"{one_line(shared)}, so only one's is kept. Give each a path of its own."
@@ -228,9 +247,12 @@ def _show(rows: Iterable[Row], request: Request) -> None:
     for row in rows:
         text = row.text
         for option, sign in (("stdout", ">"), ("stderr", "2>")):
-            text += f" {sign} {shlex.quote(row.paths[option])}" if option in row.paths else ""
-        if "workdir" in row.paths:
-            text = f"cd {shlex.quote(row.paths['workdir'])} && {text}"
+            text += f" {sign} {shlex.quote(row.per_row[option])}" if option in row.per_row else ""
+        for variable in row.per_row.get("env", ()):
+            name, _, value = variable.partition("=")
+            text = f"{name}={shlex.quote(value)} {text}"
+        if "workdir" in row.per_row:
+            text = f"cd {shlex.quote(row.per_row['workdir'])} && {text}"
         sys.stdout.buffer.write(os.fsencode(f"{text}\n"))
     sys.stdout.flush()
     if request.record is not None:
