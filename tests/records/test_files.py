@@ -178,6 +178,17 @@ def test_version_stands_in_for_the_script_and_not_for_data():
     assert len(ran(*tasks())) == 2
 
 
+def test_declared_inputs_replace_the_search_for_data_and_not_for_the_script():
+    declared = shell("sh run.sh in other", "declared", inputs=["in"])
+    off = shell("sh run.sh in other", "off", inputs=[])
+    write({"run.sh": "", "in": "1", "other": "1"})
+    assert ran(declared, off) == {"declared", "off"}
+    write({"other": "2"})
+    assert ran(declared, off) == set()
+    write({"run.sh": "true"})
+    assert ran(declared, off) == {"declared"}
+
+
 def test_file_that_has_appeared_runs_its_task_again():
     task = shell("if [ -e optional ]; then cat optional; fi", "maybe")
     assert [ran(task), ran(task)] == [{"maybe"}, set()]

@@ -15,12 +15,14 @@ from callsheet._model.tasks import Command
 def files_of_command(command: Command[Any], record: str | None) -> Files | None:
     """`record` is the record's folder if the task has a key, and otherwise None."""
     options, argv, stdin = command._options, command.argv, command.stdin
-    if record is None or options.inputs is not None:
+    if record is None or options.inputs == ():
         return _files(options, record, {})
     own = {name: value for name, value in (options.env or {}).items() if value is not None}
     variables: Mapping[str, str] = ChainMap(own, os.environ)
     named = as_names(named_files.in_command(argv, variables), options.directory or "")
-    if isinstance(stdin, os.PathLike):  # which is relative to the application's directory
+    if options.inputs:  # these replace the search for data, but code counts as a function's does
+        named = {name: use for name, use in named.items() if use is Use.CODE}
+    elif isinstance(stdin, os.PathLike):  # which is relative to the application's directory
         named |= as_names([(os.fspath(stdin), Use.READ)], "")
     return _files(options, record, named)
 
