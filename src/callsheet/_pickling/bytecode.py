@@ -109,6 +109,24 @@ def uses_of(code: CodeType) -> Uses:
     return uses._replace(globals=(*uses.globals, *((name,) for name in uses.named_in_queries)))
 
 
+def uses_in_text(text: bytes) -> Uses:
+    """Return what source that is too long to compile may read of its process, judging by its words."""
+    names = frozenset(name for name in _COMMAND_LINE | _ENVIRONMENT if name.encode() in text)
+    patterns = () if _ENVIRONMENT.isdisjoint(names) else (rb'"(\w+)"', rb"'(\w+)'")
+    return Uses(
+        globals=(),
+        locals={},
+        imports=(),
+        assigns_globals=False,
+        imports_by_name=any(name.encode() in text for name in _IMPORTING_BY_NAME),
+        reads_docstrings=False,
+        strings=frozenset(each.decode() for pattern in patterns for each in set(re.findall(pattern, text))),
+        names=names,
+        looks_up_by_name=False,
+        computes_names=False,
+    )
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

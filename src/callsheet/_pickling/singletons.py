@@ -47,6 +47,11 @@ def may_be_singleton(kind: type) -> bool:
     return kind is object or bool(_candidates(kind))
 
 
+def is_stateful(obj: object) -> bool:
+    """Whether it is one of the known objects of which each process keeps its own, state and all."""
+    return (type(obj).__module__, type(obj).__name__) in _STATEFUL and name_of(obj) is not None
+
+
 def name_of(obj: object) -> Name | None:
     """Return the name that leads to the object in any process, if it is of the kind that goes by name."""
     kind = type(obj)

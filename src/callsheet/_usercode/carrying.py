@@ -17,9 +17,10 @@ from callsheet._pickling.bytecode import Chain
 from callsheet._pickling.picklers import PROTOCOL
 from callsheet._pickling.places import Place
 from callsheet._pickling.state import Cache, Carried, ModuleState
+from callsheet._usercode.catalog import catalog
 from callsheet._usercode.discovery import Findings, has_identity
 from callsheet._usercode.literals import is_literally
-from callsheet._usercode.reach import Reach
+from callsheet._usercode.reach import Reach, reach_of
 from callsheet._usercode.variables import Standing, Variable, pickle_variables
 
 _KEPT = 128
@@ -106,7 +107,9 @@ class CarriedStateCache:
         if carried is None or not carried.reach.guard.holds():
             if len(self._known) >= _KEPT:
                 self._known.clear()
-            carried = self._known[key] = CarriedState(Reach(roots, self._settings))
+            is_same_code = carried is not None and carried.reach.edition is catalog.edition
+            whole = carried.reach.whole_packages if carried and is_same_code else ()
+            carried = self._known[key] = CarriedState(reach_of(roots, self._settings, whole))
         return carried
 
 

@@ -34,6 +34,7 @@ from callsheet._usercode.trees import compile_quietly, definitions_in, parse
 
 _CLOCK_SLACK = 60.0  # between this host and a file server
 LONGEST_NAME = 32  # only imports that lead in a circle make longer ones, and would do so without end
+_ASSIGNMENT = re.compile(r"\n[ \t]*+(\w++)[ \t]*+(?::[^=\n]++)?=(?!=)[ \t]*+(.*)")
 _edition_numbers = itertools.count(1)
 
 
@@ -70,13 +71,26 @@ class Source:
 
     def mentions(self, words: Collection[str]) -> bool:
         """Whether the text has one of these words. Like the next two, this spares parsing most files."""
-        return not self._words.isdisjoint(words)
+        return not self.words.isdisjoint(words)
 
     def may_assign(self, attribute: str) -> bool:
         return attribute in self._assigned_attributes
 
     def may_define(self, functions: Collection[str]) -> bool:
         return not self._function_names.isdisjoint(functions)
+
+    def assignments(self, name: str) -> list[str]:
+        """Return what follows `name =` at the start of a line, in whatever scope."""
+        return self._assignments.get(name, [])
+
+    def has_definition(self, name: str) -> bool:
+        """Whether a line begins with `def name` or `class name`."""
+        return name in self._outermost_definitions
+
+    def may_rebind(self, name: str, is_global: bool) -> bool:
+        """Whether a function of the file may assign one of its globals, or a variable in a closure."""
+        text = self.text or b""
+        return b"nonlocal " in text or (is_global and (name in self._declared_global or b"globals()" in text))
 
     def star_imports_with(self, name: str) -> list[Chain]:
         """Return the modules from which `import *` may have brought a name."""
@@ -88,7 +102,22 @@ class Source:
         return self.mentions([name]) and name in self.syntax.caches and self.syntax.caches[name].is_table
 
     @cached_property
-    def _words(self) -> set[str]:
+    def _assignments(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name, rest in _ASSIGNMENT.findall("\n" + (self.text or b"").decode(errors="replace")):
+            found.setdefault(name, []).append(rest)
+        return found
+
+    @cached_property
+    def _outermost_definitions(self) -> set[str]:
+        return self._matches(r"\n(?:async def|def|class) +(\w+)")
+
+    @cached_property
+    def _declared_global(self) -> set[str]:
+        return {name.strip() for names in self._matches(r"global +([\w, ]+)") for name in names.split(",")}
+
+    @cached_property
+    def words(self) -> set[str]:
         return self._matches(r"\w+")
 
     @cached_property
@@ -100,7 +129,7 @@ class Source:
         return self._matches(r"def\s+(\w+)")
 
     def _matches(self, pattern: str) -> set[str]:
-        return set(re.findall(pattern, (self.text or b"").decode(errors="replace")))
+        return set(re.findall(pattern, "\n" + (self.text or b"").decode(errors="replace")))
 
     @cached_property
     def compiled(self) -> frozenset[CodeType] | None:
@@ -190,24 +219,39 @@ class Catalog:
         self._unpublished: list[Source] = []
         self._others: dict[str, object] = {}
         self._users: dict[Source, list[Source]] = {}
+        self._not_the_users: set[str] = set()
+        """Names that this walk has already looked for on the disk."""
+        self._counted = 0, 0
         self._script: tuple[object, Source] | None = None
 
     def refresh(self) -> list[Source]:
         """Catch up with imports, reloads and edits. Return the new sources, for `publish` to be given."""
+        self._not_the_users.clear()
         outdated = [name for name, source in self._sources.items() if not self._is_current(source)]
         for name in outdated:
             del self._sources[name]
         if outdated:
-            self.edition = Edition([])
-            for source in self._sources.values():
-                if source not in self._unpublished:
-                    self.publish(source)
+            self.begin_edition()
         for name, module in list(sys.modules.items()):
             if self._others.get(name) is not module and self.source(name) is None:
                 self._others[name] = module
         self._users.clear()
         new, self._unpublished = self._unpublished, []
         return [source for source in new if self._sources.get(source.name) is source]
+
+    def begin_edition(self) -> None:
+        self.edition = Edition([])
+        for source in self._sources.values():
+            if source not in self._unpublished:
+                self.publish(source)
+
+    def count_loaded(self) -> int:
+        """Return how many of the user's modules are loaded. This is quick unless something was imported."""
+        if self._counted[0] != len(sys.modules):
+            modules = list(sys.modules.items())
+            count = sum(self._others.get(name) is not each and is_users(name) for name, each in modules)
+            self._counted = len(modules), count
+        return self._counted[1]
 
     def publish(self, source: Source) -> None:
         if source.is_plain:
@@ -224,8 +268,10 @@ class Catalog:
             source = self._sources[name] = Source(name, path, spec or ModuleSpec(name, None), _read(path))
             self._unpublished.append(source)
             return source
-        spec = _locate(name)
-        if spec is None:
+        if name in self._not_the_users:
+            return None
+        self._not_the_users.add(name)
+        if (spec := _locate(name)) is None:
             return None
         path = spec.origin if spec.has_location else None
         folders = spec.submodule_search_locations or ()
@@ -233,6 +279,7 @@ class Catalog:
             is_users_file(name, each) for each in ([path] if path else [f"{f}/__init__.py" for f in folders])
         ):
             return None
+        self._not_the_users.remove(name)
         source = self._sources[name] = Source(name, path, None, _read(path))
         self.publish(source)
         return source
@@ -341,9 +388,19 @@ def _spec_of(module: ModuleType) -> ModuleSpec | None:
     return attributes_of(module).get("__spec__")
 
 
+def folders_of(package: str) -> list[str]:
+    """Return the folders of a package at the top level, loaded or not."""
+    if package in sys.modules:
+        return list(attributes_of(sys.modules[package]).get("__path__", ()))
+    spec = _locate(package)
+    return list(spec.submodule_search_locations or ()) if spec else []
+
+
 def _read(path: str | None) -> bytes | None:
-    if path is None or not path.endswith(".py"):
-        return None
+    return read_file(path) if path is not None and path.endswith(".py") else None
+
+
+def read_file(path: str) -> bytes | None:
     try:
         with io.open_code(os.path.abspath(path)) as file:
             return file.read()

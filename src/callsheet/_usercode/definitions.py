@@ -22,7 +22,7 @@ DESCRIPTORS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset", "fdel"),
     **dict.fromkeys((cached_property, partial, partialmethod, singledispatchmethod), ("func",)),
 }
-_MOST_LAYERS = 12
+MOST_LAYERS = 12
 
 
 def steps_into(value: Any) -> list[str]:
@@ -43,7 +43,7 @@ def layers_of(source: Source, place: Place, value: Any) -> set[int]:
     *owners, name = place[1:]
     if owners and name.startswith(mangled := f"_{owners[-1].lstrip('_')}__"):
         name = name[len(mangled) - 2 :]
-    layers = set(_layers(source, ".".join([*owners, name]), value, _MOST_LAYERS, set()))
+    layers = set(_layers(source, ".".join([*owners, name]), value, MOST_LAYERS, set()))
     if not layers or not source.is_plain or source.contents is not None:
         return layers
     statements = source.syntax.defining([*owners, name])

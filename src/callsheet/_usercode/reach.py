@@ -10,11 +10,13 @@ import abc
 import os
 import pickle
 import sys
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from dataclasses import replace
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from enum import EnumType
 from functools import _lru_cache_wrapper, partial
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from callsheet._model.settings import Settings
@@ -24,9 +26,12 @@ from callsheet._pickling.picklers import PROTOCOL, attributes_of, is_dispatcher
 from callsheet._pickling.places import CELL, REGISTRY, Absent, Place, member
 from callsheet._usercode import changers, statements
 from callsheet._usercode.catalog import LONGEST_NAME, Source, catalog, stamp_of
+from callsheet._usercode.contents import Contents
 from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
 from callsheet._usercode.discovery import ANY_MODULE, is_filled, roots_of
 from callsheet._usercode.edited import keep_contents
+from callsheet._usercode.inventory import Member, is_as_written, is_code, is_registry, members_of
+from callsheet._usercode.packages import Package, package_named
 from callsheet._usercode.origins import home_of, is_users
 from callsheet._usercode.variables import (
     CHANGED_RESULT,
@@ -40,11 +45,25 @@ from callsheet._usercode.variables import (
 )
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
-_LARGEST_PACKAGE_WALKED = 250_000  # bytes of source
+MOST_BYTES_WALKED = 250_000  # in the files of one package that a walk enters
+
+
+class _TooLarge(Exception):
+    def __init__(self, packages: set[str]) -> None:
+        self.packages = packages
+
+
+def reach_of(roots: Collection[Chain], settings: Settings, whole: Collection[str] = ()) -> "Reach":
+    """`whole` names the packages that are already known to be too large to walk from these roots."""
+    while True:
+        try:
+            return Reach(sorted(roots), settings, frozenset(whole))
+        except _TooLarge as error:
+            whole = {*whole, *error.packages}
 
 
 class Reach:
-    def __init__(self, roots: Iterable[Chain], settings: Settings) -> None:
+    def __init__(self, roots: Iterable[Chain], settings: Settings, whole: frozenset[str]) -> None:
         self.guard = Guard()
         self.variables: dict[Place, Variable] = {}
         self.globals: dict[Place, None] = {}
@@ -56,19 +75,29 @@ class Reach:
         """The functions of modules whose text is no longer the one that was imported."""
         self.libraries: set[str] = set()
         self.imports_by_name = False
-        self.whole_packages: dict[str, list[Source]] = {}
-        """The large packages into which an import by a computed name may lead."""
+        self.whole_packages: dict[str, Package] = {}
+        """Those that are too large to walk."""
+        self.texts: dict[str, Package] = {}
+        """The packages that count by all their text: those, and the ones that they import."""
         self.uses: list[Uses] = []
         self.caches: defaultdict[Place, list[Place]] = defaultdict(list)
         """The globals that may keep results in a worker, each with the caches in it that can be emptied."""
         self.leads_to: defaultdict[Place, set[Place]] = defaultdict(set)
         """Between globals."""
         self._settings = settings
+        self._whole = whole
+        self._contents = Contents()
+        self._counted: set[Source] = set()
+        self._bytes_walked = Counter[str]()
         self._work: list[tuple[Place, Chain]] = [((), root) for root in roots]
         with catalog.at_work():
             if self._work:
                 self._catch_up()
+                self._try_the_source()
                 self._walk()
+            if self.whole_packages:
+                self._contents.note()
+                self.guard.equal(self._contents.are_unchanged)
             self.edition = self.guard.attribute(catalog, "edition")
 
     def _catch_up(self) -> None:
@@ -78,6 +107,15 @@ class Reach:
                     keep_contents(source, self._settings.module_state_bytes)
             finally:
                 catalog.publish(source)
+
+    def _try_the_source(self) -> None:
+        """Following the source alone is far quicker than the walk, and mostly shows if that would be too long."""
+        if _large_packages() - self._whole:
+            statements.follow([chain for _, chain in self._work], self._enters)
+
+    def _enters(self, source: Source) -> bool:
+        self._count(source)
+        return source.chain[0] not in self._whole
 
     def _walk(self) -> None:
         followed: dict[Chain, list[Place]] = {}
@@ -90,13 +128,16 @@ class Reach:
             self._reconsider()
 
     def _go_on(self, place: Place, chains: Iterable[Chain]) -> None:
-        self._work += [(place[:2], chain) for chain in chains]
+        origin = (package, "__name__") if (package := _package_of(place)) in self._whole else place[:2]
+        self._work += [(origin, chain) for chain in chains]
 
     def _follow(self, chain: Chain) -> list[Place]:
         """Return the globals that a full name leads to at once."""
         if chain == ANY_MODULE:
             return self._follow_any_module()
         name, rest = chain[0], chain[1:]
+        if name in self._whole:
+            return [self._whole_package(name)]
         reached: list[Place] = []
         while True:
             if (source := catalog.source(name)) is None:
@@ -126,39 +167,139 @@ class Reach:
             name, rest = inner, rest[1:]
 
     def _follow_any_module(self) -> list[Place]:
-        """Follow an import whose name is computed, which may lead into any module that is loaded.
-
-        Walking all of a large package would hold `spawn` up for minutes. Such a package counts by its text
-        instead, and of its state only what the script and the small packages are seen to change travels.
-        """
+        """Follow an import whose name is computed, which may lead into any module that is loaded."""
         self.imports_by_name = True
-        self.guard.length(sys.modules)
-        packages: defaultdict[str, list[Source]] = defaultdict(list)
-        for source in catalog.loaded():
-            packages[source.chain[0]].append(source)
-        small: list[Source] = []
-        for name, sources in packages.items():
-            if sum(len(source.text or b"") for source in sources) > _LARGEST_PACKAGE_WALKED:
-                self.whole_packages[name] = sources
+        return [place for chain in self._everything_loaded() for place in self._follow(chain)]
+
+    def _everything_loaded(self) -> list[Chain]:
+        self.guard.equal(catalog.count_loaded)
+        if large := _large_packages() - self._whole:
+            raise _TooLarge(large)
+        return [source.chain for source in catalog.loaded()]
+
+    def _count(self, source: Source) -> None:
+        """Give the walk up if it has led into too much of one package."""
+        package = source.chain[0]
+        if package not in self._whole and source not in self._counted:
+            self._counted.add(source)
+            self._bytes_walked[package] += len(source.text or b"")
+            if self._bytes_walked[package] > MOST_BYTES_WALKED:
+                raise _TooLarge({package})
+
+    def _whole_package(self, name: str) -> Place:
+        """Take all of a package's code for reached, with all its state and all that it imports."""
+        place = (name, "__name__")
+        if name in self.whole_packages:
+            return place
+        package = self.whole_packages[name] = self._text_of(name)
+        self.guard.item(sys.modules, name)
+        self.uses.append(package.uses)
+        self.caches.setdefault(place, [])
+        for other in sorted(package.imported - {name}):
+            if other in sys.stdlib_module_names or catalog.source(other) is None:
+                self.libraries.add(other)
             else:
-                small += sources
-        chains = [source.chain for source in small]
-        for source in (catalog.script(), *small):
-            if source.mentions(self.whole_packages):
-                seen = source.changes.changed | set(filter(_is_a_writer, source.changes.called))
-                chains += sorted(chain for chain in seen if chain[0] in self.whole_packages)
-        return [place for chain in chains for place in self._follow(chain)]
+                self._imported_by_a_package(place, other)
+        if package.uses.imports_by_name:
+            self._go_on(place, self._everything_loaded())
+        self._state_of(place, [source for source in catalog.loaded() if source.chain[0] == name])
+        return place
+
+    def _text_of(self, name: str) -> Package:
+        if name not in self.texts:
+            package = self.texts[name] = package_named(name)
+            self.guard.equal(package.is_unedited)
+        return self.texts[name]
+
+    def _imported_by_a_package(self, place: Place, name: str) -> None:
+        """There is no telling which part of it the package uses."""
+        if name in self._whole:
+            self._go_on(place, [(name,)])
+        elif name not in sys.modules or self._text_of(name).size > MOST_BYTES_WALKED:
+            raise _TooLarge({name})
+        else:
+            self.guard.equal(catalog.count_loaded)
+            modules = [source.chain for source in catalog.loaded() if source.chain[0] == name]
+            self._go_on(place, [*modules, *((other, "__name__") for other in sorted(self.texts[name].imported))])
+
+    def _state_of(self, package: Place, sources: list[Source]) -> None:
+        """Examine the data of a package's modules, and those definitions that other code is seen to change."""
+        name = package[0]
+        self.guard.same(catalog.script)
+        others = [each for each in (catalog.script(), *catalog.loaded()) if each.chain[0] not in self._whole]
+        users = [each for each in others if each.mentions([name])]
+        named = {word for each in users for word in each.words}
+        changed = {step for each in users for chain in each.changes.changed if chain[0] == name for step in chain}
+        data: list[Member] = []
+        code: set[tuple[str, int]] = set()
+        for source in sources:
+            self.guard.length(self._members(source))
+            if source.contents is not None:  # its text says nothing about it
+                for each in [each for each in self._members(source) if not _is_dunder(each)]:
+                    self._global(source, each)
+                continue
+            for member in members_of(source):
+                _, place, owner, value = member
+                if place[-1] in named:
+                    self.guard.item(vars(owner), place[-1])
+                if _is_machinery(member):
+                    continue
+                if not is_code(member, self.texts[name].assigned):
+                    data.append(member)
+                    continue
+                code.add(_key(member))
+                if place[-1] in self.texts[name].assigned or source.may_rebind(place[-1], len(place) == 2):
+                    self.guard.item(vars(owner), place[-1])
+                if isinstance(value, type) and value.__qualname__ == ".".join(place[1:]):
+                    if place[-1] in named:
+                        self.guard.length(vars(value))
+                elif place[-1] in changed:
+                    self._attribute(source, place, owner)
+                elif type(value) is _lru_cache_wrapper and value.__module__ == source.name:
+                    self.caches[package].append(place)
+                    if place[-1] in named and len(place) == 2:
+                        self._cached_results(source, place, value)
+            for deleted in sorted(changed - self._members(source).keys()):
+                if source.assignments(deleted) and deleted in source.syntax.statements:
+                    self._attribute(source, (source.name, deleted), sys.modules[source.name])
+        self._data([each for each in data if not (_may_be_imported(each) and _key(each) in code) or each.place[-1] in changed], named)
+        # One cache stands for all of them, since any may depend on any of the state.
+        for place in [place for place in self.caches if place != package and _package_of(place) == name]:
+            self.caches[package] += self.caches.pop(place)
+        self.leads_to[package].update(place[:2] for place in self.variables if _package_of(place) == name)
+
+    def _data(self, data: list[Member], named: set[str]) -> None:
+        """Examine each object where it is made. The modules that import it need not be parsed for that."""
+        made: dict[tuple[str, int], Variable] = {}
+        for member in sorted(data, key=lambda each: not each.source.assignments(each.place[-1])):
+            source, place, owner, value = member
+            key = _key(member)
+            self.guard.item(vars(owner), place[-1])
+            if key in made and _may_be_imported(member):
+                self.variables[place] = replace(made[key], place=place, is_alias=True)
+                continue
+            if is_as_written(member):
+                self.variables[place] = Variable(place, value, Standing.AS_WRITTEN)
+                self._guard_contents(self.variables[place])
+            elif place[-1] not in named and is_registry(member):
+                self.variables[place] = Variable(place, None, Standing.OWN)
+                self.guard.length(value)
+            elif len(place) == 2 or not _is_made_by_a_library(source, place, owner, value):
+                self._attribute(source, place, owner)
+            if len(place) == 2 and place in self.variables:
+                made.setdefault(key, self.variables[place])
 
     def _members(self, source: Source) -> dict[str, Any]:
         members = attributes_of(sys.modules[source.name])
         if source.name not in self.sources:
+            self._count(source)
             self.sources[source.name] = source
             self.guard.item(sys.modules, source.name)
             self.guard.item(members, "__spec__")  # which reloading replaces
         return members
 
     def _follow_unloaded(self, chain: Chain) -> Place:
-        found = statements.follow([chain], lambda source: source.spec is None)
+        found = statements.follow([chain], lambda source: source.spec is None and self._enters(source))
         for source in found.sources.values():
             if source.name not in self.sources:
                 self.sources[source.name] = source
@@ -294,6 +435,8 @@ class Reach:
             self._guard_contents(variable)
 
     def _guard_contents(self, variable: Variable) -> None:
+        if _package_of(variable.place) in self._whole and self._contents.add(variable.value):
+            return
         if (unchanging := guard_of(variable.value)) is not None:
             self.guard.include(unchanging)
             return
@@ -326,12 +469,36 @@ def _pickled(variable: Variable, limit: int) -> bytes:
     return pickle_variables([variable], limit)[0]
 
 
-def _is_a_writer(function: Chain) -> bool:
-    """Whether a full name is that of a function which may change a global of its module."""
-    if (found := catalog.split(function)) is None or not found[1]:
-        return False
-    source, (name, *_) = found
-    return any(name in writers for writers in source.syntax.writers.values())
+def _large_packages() -> set[str]:
+    sizes = Counter[str]()
+    for source in catalog.loaded():
+        sizes[source.chain[0]] += len(source.text or b"")
+    return {name for name, size in sizes.items() if size > MOST_BYTES_WALKED}
+
+
+def _package_of(place: Place) -> str:
+    return place[0].partition(".")[0]
+
+
+def _key(member: Member) -> tuple[str, int]:
+    return member.place[-1], id(member.value)
+
+
+def _may_be_imported(member: Member) -> bool:
+    name = member.place[-1]
+    return len(member.place) == 2 and not (member.source.assignments(name) or member.source.has_definition(name))
+
+
+def _is_machinery(member: Member) -> bool:
+    """Whether Python has put it there, as far as that shows without the source."""
+    name, value = member.place[-1], member.value
+    if _is_dunder(name):
+        return not (type(value) is FunctionType and value.__globals__.get("__name__") == "__main__")
+    if isinstance(member.owner, EnumType) and name.startswith("_"):
+        return name.endswith("_")
+    if name in ("_fields", "_field_defaults") and tuple in getattr(member.owner, "__mro__", ()):
+        return True
+    return name.startswith("_abc_") or type(value) in (MemberDescriptorType, GetSetDescriptorType)
 
 
 def _full_name(cls: type) -> Chain:

@@ -13,6 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from callsheet._model.settings import Settings
+from callsheet._pickling import singletons
 from callsheet._pickling.generators import is_generator_type
 from callsheet._pickling.picklers import PROTOCOL, CappedFile, TooLarge, attributes_of, is_wrapper
 from callsheet._pickling.places import CELL, Absent, Place
@@ -103,6 +104,9 @@ def examine(source: Source, place: Place, value: Any, settings: Settings, change
         if source.syntax.defining(path) and changers.is_assigned_elsewhere(source, path):  # it was deleted
             return carried(place, value, settings)
         return Variable(place, value, Standing.AS_WRITTEN)
+
+    if singletons.is_stateful(value) and singletons.name_of(value) == place:  # a library kept as local code
+        return Variable(place, value, Standing.OWN)
 
     targets = source.syntax.imports.get(path[0], []) if len(path) == 1 else []
     is_alias = any(changers.loaded(target) is value for target in targets)

@@ -47,7 +47,7 @@ def parts_of(reach: Reach, with_docstrings: bool) -> Parts:
 def _describe(reach: Reach, with_docstrings: bool) -> Parts:
     # With an attribute, or a global that holds a module would stand for all of that module.
     reached = [(*module.split("."), name, "__name__") for module, name in reach.globals]
-    found = follow([*reached, *reach.unloaded])
+    found = follow([*reached, *reach.unloaded], lambda source: source.chain[0] not in reach.whole_packages)
     with_docstrings = with_docstrings or any(uses.reads_docstrings for uses in found.uses)
     parts = Parts()
     for place, statements in found.statements.items():
@@ -62,13 +62,14 @@ def _describe(reach: Reach, with_docstrings: bool) -> Parts:
         if source.path is not None and not source.path.endswith(".py"):  # compiled, and so known only whole
             with open(source.path, "rb") as file:
                 parts.code[source.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    for name, sources in reach.whole_packages.items():
-        texts = [source.text or b"" for source in sorted(sources, key=lambda source: source.name)]
-        parts.code[f"{name} (any of its files)"] = hashlib.sha256(b"\0".join(texts)).hexdigest()
+    for name, package in reach.texts.items():
+        parts.code[f"{name} (any of its files)"] = package.digest
     for place, code in reach.edited_code.items():
         parts.code[f"{label(place)} (as it was imported)"] = of_bytecode(code)
     for place, variable in sorted(reach.variables.items()):
-        _add_variable(parts, reach.sources[place[0]], variable)
+        source = reach.sources[place[0]]
+        if variable.standing not in _UNSEEN or source.chain[0] not in reach.whole_packages:
+            _add_variable(parts, source, variable)
     for name in sorted({*reach.libraries, *(chain[0] for chain in found.beyond)} - {"callsheet"}):
         version = attributes_of(sys.modules.get(name)).get("__version__")
         if isinstance(version, str) and name not in sys.stdlib_module_names:

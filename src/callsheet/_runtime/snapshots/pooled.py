@@ -25,7 +25,7 @@ from callsheet._runtime.snapshots.pickling import CannotTravel, TaskFindings, Ta
 from callsheet._runtime.snapshots.tasks import Snapshots
 from callsheet._usercode.carrying import CarriedState, CarriedStateCache
 from callsheet._usercode.discovery import OutboundPickler
-from callsheet._usercode.reach import Reach
+from callsheet._usercode.reach import reach_of
 from callsheet.backends.node.worker import initializer as in_worker
 
 Initializer: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
@@ -132,7 +132,7 @@ class PoolSnapshots(Snapshots):
             settings = dataclasses.replace(settings, value_bytes=inline)
         try:
             pickled = self._pickle(initializer, str, settings=settings)
-            carried = CarriedState(Reach(pickled.findings.roots, self._settings), for_initializer=True)
+            carried = CarriedState(reach_of(pickled.findings.roots, self._settings), for_initializer=True)
             if wrapped := self._with_arrivals(initializer, pickled, [carried], [pickled.findings]):
                 pickled = self._pickle(wrapped, str, settings=settings)
         except CannotTravel as refusal:

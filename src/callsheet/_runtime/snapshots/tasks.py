@@ -238,7 +238,7 @@ class Snapshots:
     def _widened(
         self, packed: PackedTaskFunction, more: CarriedState | None, without_function: bool = False
     ) -> PackedTaskFunction:
-        if more is not None and (not more.reach.sources or more in packed.states):
+        if more is not None and (not (more.reach.sources or more.reach.texts) or more in packed.states):
             more = None
         if more is None and not without_function:
             return packed
