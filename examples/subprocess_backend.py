@@ -19,7 +19,7 @@ from callsheet.backends import Backend, Host, LaunchFailed, Output, Started
 
 
 class SubprocessBackend(Backend):
-    features = frozenset({"commands", "functions", "stdin", "env", "cwd"})
+    features = frozenset({"commands", "functions", "stdin", "env", "cwd", "files"})
 
     def start(self):
         self.groups = {}  # by attempt

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from callsheet import Command, Runtime, Task, TaskFailed, TaskTimeout
+from callsheet import Command, Retry, Runtime, Task, TaskFailed, TaskTimeout
 from callsheet.testing.conformance.support import failed, lines
 
 pytestmark = pytest.mark.anyio
@@ -65,6 +65,56 @@ def test_training_example_learns_the_same_weights_on_both_ranks():
     out = subprocess.check_output([sys.executable, EXAMPLES / "train.py"], text=True)
     assert "[train rank 1] step 80" in out
     assert out.endswith("weights by rank: [[2.0, -1.0, 0.5], [2.0, -1.0, 0.5]]\n")
+
+
+async def test_ranks_get_torchruns_variables_and_a_retry_keeps_the_run_id(rt):
+    names = "GROUP_RANK GROUP_WORLD_SIZE ROLE_RANK ROLE_NAME TORCHELASTIC_MAX_RESTARTS TORCHELASTIC_RUN_ID"
+    fail_once = '[ "$TORCHELASTIC_RESTART_COUNT" = 1 ] || { echo "$TORCHELASTIC_RUN_ID" >&2; exit 1; }'
+    job = Command(
+        f"{fail_once}; printenv {names}", shell=True, ranks=2, retry=Retry(3), env={"ROLE_NAME": "mine"}
+    )
+    first, second = rt.spawn(job), rt.spawn(job)
+    results = await first
+    run_id = first.attempts[0].failure.stderr_tail.strip()
+    assert [each.stdout.split() for each in results] == [
+        ["0", "1", rank, "mine", "3", run_id] for rank in "01"
+    ]
+    assert run_id not in (await second)[0].stdout.split()
+
+
+LIGHTNING = """
+import os
+with open("processes", "a") as file:
+    print(os.getpid(), file=file)
+import lightning, torch
+
+class Line(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        return (self.layer(batch) - 2 * batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
+trainer.fit(model := Line(), torch.utils.data.DataLoader(torch.linspace(0, 1, 8).reshape(8, 1)))
+launcher = type(trainer.strategy.cluster_environment).__name__
+print(trainer.global_rank, trainer.world_size, launcher, model.layer.weight.item())
+"""
+
+
+@pytest.mark.heavy
+async def test_lightning_script_makes_no_processes_of_its_own(rt, tmp_path):
+    (tmp_path / "train.py").write_text(LIGHTNING)
+    results = await rt.spawn(Command([sys.executable, "train.py"], ranks=2, cwd=tmp_path, timeout=300))
+    first, second = (each.stdout.split() for each in results)
+    assert [first[:3], second[:3]] == [[rank, "2", "TorchElasticEnvironment"] for rank in "01"]
+    assert first[3] == second[3]
+    assert len((tmp_path / "processes").read_text().split()) == 2
 
 
 def test_mpi_example_reduces_over_both_ranks():

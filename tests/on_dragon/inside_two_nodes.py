@@ -9,6 +9,7 @@ import time
 from collections import Counter
 
 import pytest
+from backends.mpis import build, one_world
 from dragon.data.ddict import DDict
 
 from callsheet import Command, Ranks, Runtime, Settings, State, Task, TaskTimeout, context
@@ -34,6 +35,15 @@ def sleeper(**options):
 
 
 class TestBasics:
+    async def test_files_are_looked_at_on_the_tasks_own_node(self, rt):
+        work = "/dev/shm/work"  # each node has its own
+        write = Command("echo $HOSTNAME >made", shell=True, workdir=work, outputs=["made"], host=FAR)
+        await rt.spawn(write)
+        await rt.spawn(Command(["touch", "both"], ranks=ONE_EACH, workdir=work, outputs=["both"]))
+        await rt.spawn(Command(["true"], inputs=[f"{work}/made"], host=FAR))
+        elsewhere = rt.spawn(Command(["true"], inputs=[f"{work}/made"], host=NEAR))
+        assert (await failed(elsewhere)).failure.kind == "input"
+
     async def test_pinned_tasks_land_where_they_were_pinned(self, rt):
         assert rt.hosts == ["node1", "node2"]
         pins = rt.hosts * 64
@@ -105,6 +115,21 @@ class TestJobs:
         assert f"rank 1 of 2, host {NEAR}" in printed(caught.value)
         job = rt.spawn(Task(total, (None,), ranks=[*ONE_EACH, Ranks(1, host=FAR)], mpi=True, timeout=60))
         assert await job == [(0, FAR, 6), (1, NEAR, 6), (2, FAR, 6)]
+
+
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi4"])
+async def test_other_mpi_spans_the_nodes_and_names_the_rank_that_aborts(rt, tmp_path, mpi):
+    """One job shows both. It could not end well anyway: over TCP, MPICH 4.0 may hang in `MPI_Finalize`."""
+    script = ["sh", "-c", '"$0" abort-last; true', build(mpi, tmp_path)]
+    handle = rt.spawn(Command(script, ranks=[*ONE_EACH, Ranks(1, host=FAR)], mpi=True, timeout=60))
+    failure = (await failed(handle)).failure
+    assert [handle.output(rank, "stdout") for rank in range(3)] == one_world(3)
+    assert (failure.rank, failure.message, failure.suspect) == (1, "called MPI_Abort with code 0", False)
+
+
+async def test_each_host_is_one_of_torchruns_groups(rt):
+    job = Command("echo $GROUP_RANK $GROUP_WORLD_SIZE", shell=True, ranks=[*ONE_EACH, Ranks(1, host=FAR)])
+    assert [each.stdout for each in await rt.spawn(job)] == ["0 2\n", "1 2\n", "0 2\n"]
 
 
 async def test_task_sees_what_it_asked_for_and_its_own_nodes_variables(tmp_path, monkeypatch):

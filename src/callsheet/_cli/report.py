@@ -21,9 +21,10 @@ from typing import Any
 import click
 
 from callsheet._cli import text
+from callsheet._cli.harmless import harmless, one_line
 from callsheet._cli.logs import tail
 from callsheet._cli.status import Status
-from callsheet._cli.text import first_line, harmless
+from callsheet._cli.text import first_line
 from callsheet._cli.why import failure_story
 from callsheet._model.settings import MIB
 from callsheet._record import folder as files
@@ -223,7 +224,7 @@ def write_report(record: Record, number: int | None, output: str) -> None:
         _replace(path, page)
     except OSError as error:
         raise files.RecordError(f"{output} cannot be written: {error.strerror}.") from None
-    click.echo(f"Wrote {text.one_line(output)}")
+    click.echo(f"Wrote {one_line(output)}")
 
 
 def _replace(path: Path, page: str) -> None:

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import click
 
 from callsheet._cli import text
+from callsheet._cli.harmless import one_line
 from callsheet._cli.logs import Labeller, labelled
+from callsheet._cli.statuses import BY_SIGNAL, NOT_EXECUTABLE, NOT_FOUND, RETRIED, STOPPING, TIMED_OUT
 from callsheet._engine.choice import choose_backend
 from callsheet._model.diagnosis.wording import story
 from callsheet._model.facts import StreamName
@@ -29,19 +31,17 @@ from callsheet.actors.observer import Observer
 from callsheet.actors.view import TaskView
 from callsheet.backends.local import LocalBackend
 from callsheet.backends.system.allocation import this_host
+from callsheet.backends.system.scripts import lacks_interpreter
 from callsheet.statemachine.lifecycle import State
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
-_RETRIED = ("raised", "exited", "crashed", "timeout", "stalled")
 _RANK_COLOURS = (36, 35, 32, 33, 34, 96, 95, 92)
-# As timeout(1) and the shells have them
-_TIMED_OUT, _NOT_EXECUTABLE, _NOT_FOUND, _BY_SIGNAL = 124, 126, 127, 128
 
 
 class Request(NamedTuple):
     command: tuple[str, ...]
     ranks: int
+    module: bool
     mpi: bool
     cores: int | None
     gpus: int | None
@@ -52,11 +52,15 @@ class Request(NamedTuple):
     record: Path | None
 
 
-def _argv(words: tuple[str, ...]) -> tuple[str, ...]:
+def _argv(words: tuple[str, ...], is_module: bool) -> tuple[str, ...]:
     """A Python script that the system could not start by itself gets this interpreter, as under torchrun."""
     script = words[0]
-    if script.endswith(".py") and os.path.isfile(script) and not shutil.which(script):
-        return sys.executable, *words
+    if is_module:
+        return sys.executable, "-m", *words
+    if script.endswith(".py"):
+        found = shutil.which(script)
+        if lacks_interpreter(found) if found else os.path.isfile(script):
+            return sys.executable, found or script, *words[1:]
     return words
 
 
@@ -87,7 +91,7 @@ class _Job(Observer):
             available = this_host("").cores
             cores = request.cores or max(1, available // request.ranks)
             total, stdin = max(available, cores * request.ranks), _stdin()
-        argv = _argv(request.command)
+        argv = _argv(request.command, request.module)
         command = Command(
             argv,
             name=os.path.basename(request.command[0]),
@@ -98,9 +102,9 @@ class _Job(Observer):
             mpi=request.mpi,
             timeout=request.timeout,
             stall_timeout=request.stall_timeout,
-            retry=Retry(request.retries, on=_RETRIED) if request.retries else None,
+            retry=Retry(request.retries, on=RETRIED) if request.retries else None,
         )
-        for number in _STOPPING:
+        for number in STOPPING:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
         runtime = Runtime(
@@ -165,7 +169,7 @@ class _Job(Observer):
             return 0
         if self._stopped_by is not signal.SIGPIPE:
             self._say(f"callsheet: stopped by {self._stopped_by.name}", "yellow")
-        return _BY_SIGNAL + self._stopped_by
+        return BY_SIGNAL + self._stopped_by
 
     def _blame(self, cause: Failure) -> str:
         if self._request.ranks == 1 or cause.rank is None:
@@ -180,12 +184,12 @@ class _Job(Observer):
 
 def _exit_status(cause: Failure) -> int:
     if cause.kind in (FailureKind.TIMEOUT, FailureKind.STALLED):
-        return _TIMED_OUT
+        return TIMED_OUT
     if cause.kind is FailureKind.LAUNCH:
-        return _NOT_FOUND if os.strerror(errno.ENOENT) in cause.message else _NOT_EXECUTABLE
+        return NOT_FOUND if os.strerror(errno.ENOENT) in cause.message else NOT_EXECUTABLE
     if cause.signal is not None:
         named = signal.Signals.__members__.get(cause.signal)
-        return _BY_SIGNAL + (named or int(cause.signal.split()[-1]))
+        return BY_SIGNAL + (named or int(cause.signal.split()[-1]))
     return cause.exit_code or 1
 
 
@@ -193,4 +197,4 @@ def launch(request: Request) -> int:
     try:
         return asyncio.run(_Job(request).run())
     except (ValueError, RuntimeError, TimeoutError) as error:  # a refusal, which names its cause and cure
-        raise click.ClickException(text.one_line(str(error))) from None
+        raise click.ClickException(one_line(str(error))) from None

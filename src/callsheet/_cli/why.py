@@ -11,9 +11,10 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from callsheet._cli import text
+from callsheet._cli.harmless import one_line
 from callsheet._cli.logs import tail
 from callsheet._cli.status import Status, describe_cause
-from callsheet._cli.text import abridged, counted, duration, first_line, lines, one_line, styled
+from callsheet._cli.text import abridged, counted, duration, first_line, lines, styled
 from callsheet._model.diagnosis.wording import story
 from callsheet._model.failures import Failure
 from callsheet._record.reader import INTERRUPTED, AttemptRow, Record, Run, TaskRow

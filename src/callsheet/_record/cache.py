@@ -1,7 +1,7 @@
 """A record as the runtime's result cache: a task with a key is reused if its fingerprint is unchanged.
 
-The look-up itself reads the disk, so it is the recorder's. The task waits meanwhile, and gets the answer as a
-message.
+The look-up itself reads the disk, so it is the recorder's. If the task has files, their host then compares
+them with what was stored. The task waits meanwhile, and gets the answer as a message.
 """
 
 import logging
@@ -11,17 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from callsheet._engine.engine import Engine
+from callsheet._engine.file_checks import FileChecks
+from callsheet._model.files import After, Comparison, Role
 from callsheet._model.options import Options
 from callsheet._model.reference import TaskReference
 from callsheet._model.tasks import Command
 from callsheet._record import stored
 from callsheet._record.entries import Entry, Subject, abridge, command_line, qualified_name
+from callsheet._record.file_comparisons import FileComparisons
 from callsheet._record.folder import storable
-from callsheet._record.judging import Judgement, identity_of
+from callsheet._record.judging import Judgement, identity_of, stored_form
 from callsheet._record.keys import Keys
-from callsheet._record.recorder import Answer, Consult, Recorder, Returned
+from callsheet._record.recorder import Answer, Consult, FilesChanged, FilesRenewed, Recorder, Returned
 from callsheet._record.resuming import Reason, listed, summary
-from callsheet._record.store import Earlier
+from callsheet._record.seen_files import FilesRow
+from callsheet._record.store import Earlier, Store
 from callsheet.actors.dependencies import Dependencies
 from callsheet.actors.messages import CacheAnswered
 from callsheet.actors.result_cache import Call
@@ -30,17 +34,29 @@ from callsheet.statemachine.lifecycle import State
 
 logger = logging.getLogger("callsheet")
 
+_NAMES_KEPT = 1000  # for one task, and for the summary; a folder may have millions
 _REASON_AFTER = {State.FAILED: Reason.FAILED, State.CANCELED: Reason.CANCELED}
 
 
 class RecordCache:
     """A `ResultCache`. Every task gets an `Entry`, with or without a key, since every task is recorded."""
 
-    def __init__(self, recorder: Recorder, engine: Engine, keys: Keys, resuming: bool) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        engine: Engine,
+        keys: Keys,
+        file_checks: FileChecks,
+        store: Store,
+        remembers_keys: bool,
+    ) -> None:
+        self._remembers_keys = remembers_keys
+        self.folder = str(store.folder)
         self._recorder = recorder
         self._engine = engine
         self._keys = keys
-        self._resuming = resuming  # whether any earlier run had keys
+        self._comparisons = FileComparisons(engine, file_checks, self._on_compared)
+        self._resuming = store.has_keys  # whether any earlier run had keys
         self._last_subject = Subject(None, Options())
         # The id of the task that has each key, while it is unfinished or DONE.
         self._taken: dict[str, int] = {}
@@ -53,6 +69,7 @@ class RecordCache:
         self._reasons: Counter[str] = Counter()
         self._changed: dict[str, None] = {}
         self._libraries: dict[str, None] = {}
+        self._unchecked: dict[str, None] = {}
 
     # In the spawning thread
 
@@ -74,7 +91,7 @@ class RecordCache:
         if key is None:
             return Entry(subject, arguments), False
         stored_key = storable(key)
-        if (first := self._taken.setdefault(stored_key, task.id)) != task.id:
+        if self._remembers_keys and (first := self._taken.setdefault(stored_key, task.id)) != task.id:
             raise ValueError(f"Duplicate key {key!r}: task {first} of this run has it. Give each its own.")
         entry = Entry(subject, arguments, stored_key)
         if task.verdict is None:  # else it cannot be pickled, and is about to fail
@@ -103,16 +120,30 @@ class RecordCache:
         return entry, True
 
     def deliver(self, answers: list[Answer]) -> None:
-        for task_id, judgement, earlier, value in answers:
-            if (task := self._engine.find(task_id)) is None:
+        with_files = []
+        for answer in answers:
+            if (task := self._engine.find(answer.task)) is None:
                 continue  # it was cancelled meanwhile
-            if judgement.reason is None:
-                assert earlier is not None
-                entry = self._as_reused(task.cache_entry, judgement, earlier)
+            if answer.judgement.reason is None and task.job.files is not None:
+                with_files.append((task, answer))
             else:
-                entry = self._with_reason(task.cache_entry, judgement.reason)
-                self._note_what_changed(task, judgement, earlier)
-            self._engine.tasks.tell(CacheAnswered(task_id, entry, judgement.reason is None, value))
+                self._answer(task, answer)
+        if with_files:
+            self._comparisons.start(with_files)
+
+    def with_files(self, task: TaskDetails, after: After | str) -> Entry:
+        entry: Entry = task.cache_entry
+        if entry.key is None or entry.fingerprint is None:
+            return entry
+        if isinstance(after, str):
+            self._warn(
+                "files", f'The files of "{entry.key}" could not be looked at, so it is not stored. {after}'
+            )
+            return entry._replace(fingerprint=None)
+        if not after.seen:
+            return entry
+        identity = identity_of(entry.key, stored_form(entry.fingerprint), after.seen)
+        return entry._replace(identity=identity, files=FilesRow(task.slots[0].host, after.seen))
 
     def note_change(self, task: TaskDetails) -> None:
         """Follow a task that has a key."""
@@ -124,7 +155,7 @@ class RecordCache:
                 self._keep_value(task)
         elif task.state in _REASON_AFTER:
             self._taken.pop(entry.key, None)  # so that it can be spawned again, as in a notebook
-            if task.slots or task.earlier:
+            if self._remembers_keys and (task.slots or task.earlier):
                 self._spoilt[entry.key] = _REASON_AFTER[task.state]
 
     def log_summary(self, folder: Path) -> None:
@@ -133,25 +164,62 @@ class RecordCache:
         told = [summary(self._reused, self._reasons, self._changed)]
         if self._libraries:
             told.append(f"Reused values were computed with {listed(self._libraries)}")
+        if self._unchecked:
+            told.append(
+                "Folders, and files that tasks changed in place, were not checked: "
+                f"{listed(self._unchecked)}. Declare those that matter as inputs or outputs"
+            )
         if self._judged_by_format_1:
             told.append(
                 f"An earlier callsheet stored {self._judged_by_format_1:,} of the values, and did not record "
-                "helpers or globals. If you have edited those since, give the tasks a new version"
+                "helpers, globals or files. If you have edited those since, give the tasks a new version"
             )
         logger.warning("Resumed from %s: %s.", folder, ". ".join(told))
+
+    def _on_compared(
+        self, task: TaskDetails, answer: Answer, host: str, comparison: Comparison | str
+    ) -> None:
+        earlier = answer.earlier
+        assert earlier is not None
+        if isinstance(comparison, str):
+            self._warn(
+                "compare", f"Files could not be compared on {host}, so their tasks run again. {comparison}"
+            )
+            answer = answer._replace(judgement=Judgement(Reason.UNCHECKED))
+        elif comparison.changed:
+            names = comparison.changed[:_NAMES_KEPT]
+            self._recorder.tell(FilesChanged(task.id, names))
+            answer = answer._replace(judgement=Judgement(Reason.FILES, names))
+        elif comparison.renewed:
+            self._recorder.tell(FilesRenewed(earlier, FilesRow(host, comparison.renewed)))
+            answer = answer._replace(seen=comparison.renewed)
+        self._answer(task, answer)
+
+    def _answer(self, task: TaskDetails, answer: Answer) -> None:
+        judgement = answer.judgement
+        if judgement.reason is None:
+            entry = self._as_reused(task.cache_entry, answer)
+        else:
+            entry = self._with_reason(task.cache_entry, judgement.reason)
+            self._note_what_changed(task, judgement, answer.earlier)
+        self._engine.tasks.tell(CacheAnswered(task.id, entry, judgement.reason is None, answer.value))
 
     def _keep_value(self, task: TaskDetails) -> None:
         entry = task.cache_entry
         try:  # now, before whoever awaits the value can change it
-            self._recorder.tell(Returned(task.id, entry.fingerprint, stored.dumps(task.value)))
+            self._recorder.tell(Returned(task.id, entry.fingerprint, stored.dumps(task.value), entry.files))
         except Exception as error:
             self._warn("unstored", f'The value of "{entry.key}" cannot be stored ({error!r}).')
 
-    def _as_reused(self, entry: Entry, judgement: Judgement, earlier: Earlier) -> Entry:
-        assert entry.key is not None
+    def _as_reused(self, entry: Entry, answer: Answer) -> Entry:
+        _, judgement, earlier, _, seen = answer
+        assert entry.key is not None and entry.fingerprint is not None and earlier is not None
         self._judged_by_format_1 += judgement.by_format_1
         self._libraries.update(dict.fromkeys(judgement.libraries))
-        identity = None if earlier.stored is None else identity_of(entry.key, earlier.stored)
+        for each in seen or ():
+            if each.role in (Role.CHANGED, Role.FOLDER) and len(self._unchecked) < _NAMES_KEPT:
+                self._unchecked[each.name] = None
+        identity = identity_of(entry.key, earlier.stored or stored_form(entry.fingerprint), seen or ())
         return entry._replace(reused_from=earlier.run, identity=identity)
 
     def _with_reason(self, entry: Entry, reason: Reason) -> Entry:
@@ -159,7 +227,8 @@ class RecordCache:
         return entry._replace(reason=reason.value)
 
     def _note_what_changed(self, task: TaskDetails, judgement: Judgement, earlier: Earlier | None) -> None:
-        self._changed.update(dict.fromkeys(judgement.changed))
+        if len(self._changed) < _NAMES_KEPT:
+            self._changed.update(dict.fromkeys(judgement.changed))
         if judgement.reason is Reason.CODE and earlier is not None and task.options.version is None:
             version = (earlier.stored or earlier.format_1 or ("",))[0]
             where = f" in {listed(judgement.changed)}" if judgement.changed else ""

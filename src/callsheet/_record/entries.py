@@ -16,6 +16,7 @@ from callsheet._model.reference import TaskReference
 from callsheet._model.tasks import Command
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.taking import Fingerprint
+from callsheet._record.seen_files import FilesRow
 
 _ARGUMENTS_SHOWN = 20
 _DEPTH = 3
@@ -44,9 +45,11 @@ class Entry(NamedTuple):
     reused_from: int | None = None
     format_1: format1.Fingerprint | None = None
     identity: str | None = None
-    """For the tasks that come `after` one that was reused: a digest of how its value was made."""
+    """For the tasks that come `after` this one: a digest of how its value was made."""
     classes: Sequence[object] = ()
     """The script's classes that a stored value may refer to."""
+    files: FilesRow | None = None
+    """What was seen of its files, from the end of its run until its value is stored."""
 
 
 def qualified_name(fn: Any) -> str:

@@ -26,10 +26,21 @@ CREATE TABLE adopted (
     PRIMARY KEY (run, task)
 ) WITHOUT ROWID;
 
--- For a task that had to run because its code or a variable had changed: which.
+-- For a task that had to run because its code, a variable or a file had changed: which.
 CREATE TABLE changes (
     run   INTEGER NOT NULL,
     task  INTEGER NOT NULL,
     names TEXT NOT NULL,          -- JSON list
+    PRIMARY KEY (run, task)
+) WITHOUT ROWID;
+
+-- For a task with a value in `results`: what was seen of its files. Without a row, it had none.
+CREATE TABLE files (
+    run  INTEGER NOT NULL,
+    task INTEGER NOT NULL,
+    host TEXT NOT NULL,           -- where they were seen
+    -- JSON list of [role, name, versions]. Versions are {file: "digest size:mtime:inode:ctime"}, or for many
+    -- files the digest of a row in `parts`. A later run renews the times of a file that was only touched.
+    seen TEXT NOT NULL,
     PRIMARY KEY (run, task)
 ) WITHOUT ROWID;

@@ -4,9 +4,10 @@ The parts of the fingerprint are compared one by one, so that the answer has a r
 user. A row of format 1 has none of today's parts, and is compared by the fingerprint that wrote it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from callsheet._model.files import Seen
 from callsheet._pickling.known_modes import MODES
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests
@@ -14,6 +15,7 @@ from callsheet._record.fingerprint.process import ENVIRONMENT
 from callsheet._record.fingerprint.taking import Fingerprint
 from callsheet._record.fingerprint.values import AS_WRITTEN
 from callsheet._record.resuming import Reason
+from callsheet._record.seen_files import input_digests
 from callsheet._record.store import Earlier, Stored
 
 _BY_STATE = {"FAILED": Reason.FAILED, "CANCELED": Reason.CANCELED}
@@ -35,9 +37,9 @@ def stored_form(taken: Fingerprint) -> Stored:
     return Stored(taken.code_digest, taken.arguments, taken.options, taken.inputs, *tables)
 
 
-def identity_of(key: str, stored: Stored) -> str:
-    """Return a digest of how a task's value was made."""
-    return of_digests([key, *stored[:4], stored.variables])
+def identity_of(key: str, stored: Stored, seen: Sequence[Seen] = ()) -> str:
+    """Return a digest of how a task's value was made, and from which files."""
+    return of_digests([key, *stored[:4], stored.variables, *input_digests(seen)])
 
 
 def judge(

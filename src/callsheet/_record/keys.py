@@ -98,7 +98,10 @@ class Keys:
         for each in given:
             taken = taken if each.parts is None else taken.with_more(each.parts)
         # What is waited for with `after` passes its results in files, so it counts for how it made them.
-        entries = [each.cache_entry for each in waits.upstream[waits.inputs :]]
+        # The writer of a declared input does not: the file counts, whether or not the task had to wait.
+        entries = [
+            each.cache_entry for each in waits.upstream[waits.inputs : len(waits.upstream) - waits.by_files]
+        ]
         before = [each for each in entries if each is not None and each.fingerprint]
         made = sorted(
             each.identity or identity_of(each.key, stored_form(each.fingerprint)) for each in before
@@ -117,7 +120,9 @@ class Keys:
         ]
         digests += sorted(of_digests([each.key or "", *each.format_1]) for each in before if each.format_1)
         # That format could not see this kind of change in them.
-        digests += [each.reason for each in before if each.reason in (Reason.CODE, Reason.VARIABLES)]
+        digests += [
+            each.reason for each in before if each.reason in (Reason.CODE, Reason.VARIABLES, Reason.FILES)
+        ]
         return taken._replace(inputs=of_digests(digests))
 
     def _cannot_hash(self, name: object, error: Exception) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import cast
 
 from callsheet._engine.engine import Engine
+from callsheet._engine.file_checks import FileChecks
 from callsheet._model.facts import StreamName
 from callsheet._model.resources import Host
 from callsheet._record.cache import RecordCache
@@ -23,11 +24,19 @@ from callsheet.actors.view import TaskDetails, TaskView
 class Recording(Observer):
     """One run of a record. It lasts as long as the engine."""
 
-    def __init__(self, store: Store, engine: Engine, hosts: Sequence[Host], keys: Keys) -> None:
+    def __init__(
+        self,
+        store: Store,
+        engine: Engine,
+        hosts: Sequence[Host],
+        keys: Keys,
+        file_checks: FileChecks,
+        remembers_keys: bool,
+    ) -> None:
         self._engine = engine
         self._folder = store.folder
         self._recorder = Recorder(store, hosts, engine.settings, self._pass_answers_to_loop)
-        self.cache = RecordCache(self._recorder, engine, keys, store.has_keys)
+        self.cache = RecordCache(self._recorder, engine, keys, file_checks, store, remembers_keys)
         self._output_sent = 0
 
     def changed(self, view: TaskView) -> None:

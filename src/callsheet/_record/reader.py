@@ -29,6 +29,7 @@ from callsheet._record.resuming import Reason, listed, phrase
 INTERRUPTED = "INTERRUPTED"
 STATES = ("DONE", "FAILED", "CANCELED", INTERRUPTED, "RUNNING", "NEW")
 
+_NAMED_REASONS = (Reason.CODE, Reason.VARIABLES, Reason.FILES)
 _PAGE = 2000
 _NAMES_COMPARED = 200
 _IDS_SHOWN = 5
@@ -240,7 +241,7 @@ class Record:
         }
 
     def changes(self, run: Run, task: TaskRow | None = None) -> list[str]:
-        """Return the functions and variables whose change made a task, or any of a run's, run again."""
+        """Return the functions, variables and files whose change ran a task, or any of a run's, again."""
         if not self._rows("SELECT 1 FROM sqlite_master WHERE name = 'changes'"):  # as in format 1
             return []
         low, high = (0, sys.maxsize) if task is None else (task.id, task.id)
@@ -252,7 +253,7 @@ class Record:
 
     def why_not_reused(self, run: Run, task: TaskRow) -> str:
         reason = phrase(task.reason or "")
-        if task.reason in (Reason.CODE, Reason.VARIABLES) and (names := listed(self.changes(run, task))):
+        if task.reason in _NAMED_REASONS and (names := listed(self.changes(run, task))):
             return f"{reason}: {names}"
         return reason
 

@@ -22,6 +22,8 @@ class Reason(StrEnum):
     ARGUMENTS = "arguments"
     OPTIONS = "options"
     INPUTS = "inputs"
+    FILES = "files"
+    UNCHECKED = "unchecked"
     UNHASHABLE = "unhashable"
     UNSTORED = "unstored"
     UNREADABLE = "unreadable"
@@ -37,6 +39,8 @@ _PHRASES: dict[str, str] = {
     Reason.ARGUMENTS: "arguments changed",
     Reason.OPTIONS: "options changed",
     Reason.INPUTS: "a dependency changed",
+    Reason.FILES: "a file changed",
+    Reason.UNCHECKED: "files could not be checked",
     Reason.UNHASHABLE: "could not be fingerprinted",
     Reason.UNSTORED: "value was not stored",
     Reason.UNREADABLE: "stored value could not be loaded",

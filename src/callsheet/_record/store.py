@@ -56,9 +56,10 @@ def _fingerprint_in(table: str) -> str:
 _EARLIER = f"""
 SELECT json_group_array(json_array(
     key, started IS NOT NULL, tasks.run, tasks.id, state, json_array(position, size, crc32),
-    {_fingerprint_in("results")}, {_fingerprint_in("adopted")}))
+    {_fingerprint_in("results")}, {_fingerprint_in("adopted")}, files.host, files.seen))
 FROM tasks LEFT JOIN results ON (results.run, results.task) = (tasks.run, tasks.id)
     LEFT JOIN adopted ON (adopted.run, adopted.task) = (tasks.run, tasks.id)
+    LEFT JOIN files ON (files.run, files.task) = (tasks.run, tasks.id)
 WHERE key IN (SELECT value FROM json_each(?)) AND tasks.run < ? AND reused_from IS NULL
 """
 # Whether some value can still be judged only by its fingerprint of format 1.
@@ -83,6 +84,9 @@ class Earlier(NamedTuple):
     """Its fingerprint: its own, or the one that a value of format 1 adopted when it was first reused."""
     format_1: tuple[str, ...] | None
     """Its fingerprint of format 1, if that format wrote it. With neither, there is no stored value."""
+    host: str | None = None
+    seen: str | None = None
+    """These two are its row in `files`, if it has one."""
 
 
 class Store:
@@ -154,9 +158,11 @@ class Store:
         with explained(self.folder, "read"):
             [(text,)] = self._database.execute(_EARLIER, (json.dumps(keys, ensure_ascii=False), self.run))
         tasks = []
-        for key, started, run, task, state, place, own, adopted in json.loads(text):
+        for key, started, run, task, state, place, own, adopted, *files_row in json.loads(text):
             stored, format_1 = _fingerprints(Stored(*own), Stored(*adopted))
-            tasks.append((started, Earlier(run, task, state, tuple(place), stored, format_1), key))
+            tasks.append(
+                (started, Earlier(run, task, state, tuple(place), stored, format_1, *files_row), key)
+            )
         tasks.sort()  # those that started come last, by run and task, and each key's last one wins
         return {key: earlier for _, earlier, key in tasks}
 

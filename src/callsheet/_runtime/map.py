@@ -1,4 +1,4 @@
-"""Running one function over many items, a bounded number at a time.
+"""Running a task for each of many items, a bounded number at a time.
 
 Items are read from their source only as the window has room for them, so a source may be endless and memory
 does not grow with its length. The reader of the results does the spawning, which makes a slow reader hold the
@@ -16,11 +16,14 @@ import anyio
 
 from callsheet._engine.engine import Engine
 from callsheet._engine.loops import Flag, start_detached
+from callsheet._model.requests import Plan
+from callsheet._model.tasks import Description
+from callsheet._pickling.notices import Notices
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.outcomes import mark_seen, outcome
 from callsheet._runtime.waiters import Listener
 from callsheet.actors.view import TaskDetails
-from callsheet.statemachine.lifecycle import TERMINAL
+from callsheet.statemachine.lifecycle import TERMINAL, State
 
 T = TypeVar("T")
 _ITEMS_PER_CHECKPOINT = 36  # spawned or yielded before the event loop gets a pass
@@ -51,6 +54,7 @@ class _Window:
         self.line: deque[TaskDetails] = deque()
         """In the order in which they are to be yielded."""
         self._started = self._finished = self._item_bytes = 0
+        self._plan: Plan | None = None
         self.exhausted = False
         self.source_error: Exception | None = None
         self.readers: list[Flag] = []
@@ -88,7 +92,13 @@ class _Window:
         handle = self._spawn(item, self._on_end)
         task = handle._task
         self._started += 1
-        if (size := len(task.job.arguments)) > self._item_bytes:
+        job = task.job
+        size = len(job.arguments)
+        if job.plan is not self._plan:  # with `each`, a task may bring a large function or stdin of its own
+            self._plan = plan = job.plan
+            own = plan.function if plan.program is None else plan.program.stdin
+            size += len(own or b"") if self._started > 1 else 0
+        if size > self._item_bytes:
             self._item_bytes = size
         self.held[task] = handle
         if self._ordered:
@@ -146,7 +156,7 @@ class _Window:
 
 
 class Mapping(Generic[T]):
-    """What `Runtime.map` returns. Closing it, or letting go of it, cancels the items that are left."""
+    """What `map` and `each` return. Closing it, or letting go of it, cancels the items that are left."""
 
     def __init__(
         self,
@@ -155,7 +165,10 @@ class Mapping(Generic[T]):
         ordered: bool,
         handles: bool,
         engine: Engine,
+        notices: Notices | None,
     ) -> None:
+        """With `notices`, the first value is checked for being a task that nobody will run."""
+        self._notices = notices
         self._window = _Window(spawn, ordered, engine)
         self._handles = handles
         self._feeding: anyio.CancelScope | None = None
@@ -176,6 +189,8 @@ class Mapping(Generic[T]):
         handle = window.held.pop(task)
         if window.feeder is not None:
             window.wake()
+        if self._notices is not None and task.state is State.DONE:
+            self._check_first_value(task)
         if self._handles:
             return handle  # type: ignore[return-value]
         try:
@@ -198,6 +213,16 @@ class Mapping(Generic[T]):
     def __del__(self) -> None:
         if hasattr(self, "_until_checkpoint"):  # unless `__init__` raised
             self._abandon()
+
+    def _check_first_value(self, task: TaskDetails) -> None:
+        notices, self._notices = self._notices, None
+        if notices is not None and isinstance(task.value, Description):
+            kind = type(task.value).__name__
+            notices.warn(
+                "map of tasks",
+                f"The function given to map() returns a {kind}, which only describes work, so nothing has "
+                f"run it. To run them, use rt.each({kind}(...) for item in items).",
+            )
 
     def _abandon(self) -> None:
         self._async_items = None

@@ -19,6 +19,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from callsheet._engine.engine import Engine
+from callsheet._engine.file_checks import FileChecks
 from callsheet._model import checks
 from callsheet._model.resources import Host
 from callsheet._model.settings import Settings
@@ -44,8 +45,15 @@ class EngineObservers(NamedTuple):
 
 class Observing:
     def __init__(
-        self, given: object, echo: object, record: object, progress: object, settings: Settings
+        self,
+        given: object,
+        echo: object,
+        record: object,
+        progress: object,
+        settings: Settings,
+        remembers_keys: bool,
     ) -> None:
+        self._remembers_keys = remembers_keys
         self._settings = settings
         self._record = None if record is None else _RecordFolder(record, settings)
         self._echo = checks.flag("echo", echo)
@@ -89,7 +97,12 @@ class Observing:
         return announced
 
     def start(
-        self, engine: Engine, hosts: Sequence[Host], snapshots: Snapshots, initializer: object
+        self,
+        engine: Engine,
+        hosts: Sequence[Host],
+        snapshots: Snapshots,
+        initializer: object,
+        file_checks: FileChecks,
     ) -> EngineObservers:
         """Make the observers of a new engine.
 
@@ -104,7 +117,7 @@ class Observing:
             from callsheet._record.observer import Recording
 
             keys = Keys(engine, snapshots.states, snapshots.notices, initializer, store.has_format_1_values)
-            recording = Recording(store, engine, hosts, keys)
+            recording = Recording(store, engine, hosts, keys, file_checks, self._remembers_keys)
             own.append(recording)
             cache = recording.cache
         if self._echo:

@@ -17,6 +17,7 @@ import anyio
 
 from callsheet._engine.choice import choose_actor, choose_backend
 from callsheet._engine.engine import Actors, Engine
+from callsheet._engine.file_checks import FileChecks
 from callsheet._engine.loops import finished
 from callsheet._engine.signals import SignalForwarder
 from callsheet._model import checks
@@ -62,6 +63,8 @@ class Runtime:
     """
 
     _logs_unseen_failures = True
+    _remembers_keys = True
+    """Whether a record keeps every key in memory, in order to refuse a duplicate."""
 
     def __init__(
         self,
@@ -92,7 +95,7 @@ class Runtime:
         self._gpus = None if gpus is None else check_gpus("gpus", gpus)
         self._grace = checks.seconds("grace", grace, zero=True)
         self._forwarder = SignalForwarder(forward_signals)
-        self._observing = Observing(observers, echo, record, progress, self._settings)
+        self._observing = Observing(observers, echo, record, progress, self._settings, self._remembers_keys)
         self._backend = choose_backend(backend)
         self._actors = Actors(
             choose_actor("submitter", submitter, Submitter),
@@ -226,7 +229,51 @@ class Runtime:
             return self._ready().call(prepared, label, (item,), None, after, on_end, key)
 
         ordered, handles = checks.flag("ordered", ordered), checks.flag("handles", handles)
-        return Mapping(spawn, items, ordered, handles, self._ready().engine)
+        spawner = self._ready()
+        return Mapping(spawn, items, ordered, handles, spawner.engine, spawner.snapshots.notices)
+
+    @overload
+    def each(
+        self,
+        tasks: Iterable[Description[T]] | AsyncIterable[Description[T]],
+        *,
+        ordered: bool = True,
+        handles: Literal[False] = False,
+    ) -> Mapping[T]: ...
+    @overload
+    def each(
+        self,
+        tasks: Iterable[Description[T]] | AsyncIterable[Description[T]],
+        *,
+        ordered: bool = True,
+        handles: Literal[True],
+    ) -> Mapping[Handle[T]]: ...
+    @overload
+    def each(
+        self,
+        tasks: Iterable[Description[Any]] | AsyncIterable[Description[Any]],
+        *,
+        ordered: bool = True,
+        handles: bool,
+    ) -> Mapping[Any]: ...
+    def each(self, tasks: Any, *, ordered: bool = True, handles: bool = False) -> Any:
+        """Run each `Task` or `Command`, a bounded number at a time, and yield the values as `map` does."""
+        if not isinstance(tasks, Iterable | AsyncIterable):
+            raise TypeError(
+                f"tasks must be iterable, such as a list of Commands, not {type(tasks).__name__}."
+            )
+        ordered, handles = checks.flag("ordered", ordered), checks.flag("handles", handles)
+        announced = self._observing.announce(tasks)
+
+        def spawn(task: object, on_end: Listener) -> Handle[Any]:
+            if not isinstance(task, Description):
+                cure = "To call a function on each item, use rt.map(fn, items)."
+                raise TypeError(f"each() takes Tasks and Commands, not {type(task).__name__}. {cure}")
+            if announced is not None:
+                announced.items -= 1
+            return self._ready().spawn(task, on_end)
+
+        return Mapping(spawn, tasks, ordered, handles, self._ready().engine, None)
 
     def as_completed(self, handles: Iterable[Handle[T]]) -> AsyncIterator[Handle[T]]:
         """Yield each handle when its task ends."""
@@ -325,10 +372,14 @@ class Runtime:
 
     def _open(self, engine: Engine, hosts: list[Host]) -> Spawner:
         snapshots = self._make_snapshots()
-        observers, cache, on_stop = self._observing.start(engine, hosts, snapshots, self._initializer)
+        file_checks = FileChecks(engine)
+        observers, cache, on_stop = self._observing.start(
+            engine, hosts, snapshots, self._initializer, file_checks
+        )
         waiters = Waiters(engine, self._logs_unseen_failures)
         spawner = Spawner(engine, snapshots, waiters, cache)
-        engine.open(hosts, TaskTable(waiters, cache, spawner.add_inputs, private_copy), observers, on_stop)
+        table = TaskTable(waiters, cache, spawner.add_inputs, private_copy, file_checks.after_task)
+        engine.open(hosts, table, observers, on_stop)
         return spawner
 
     def _make_snapshots(self) -> Snapshots:

@@ -6,6 +6,7 @@ and a request that can never be met is refused there and then, with an exception
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -13,11 +14,15 @@ from callsheet._engine.engine import Engine
 from callsheet._engine.memo import BriefMemo
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.features import FEATURES, needed_features
+from callsheet._model.files import Files
+from callsheet._model.named_files import with_values
 from callsheet._model.options import NO_OPTIONS, Options
 from callsheet._model.requests import Job, PackedFunction, Plan, Program, make
 from callsheet._model.resources import Demand, demand_of
 from callsheet._model.tasks import Command, Description, command_name, function_name
 from callsheet._runtime.handle import Handle
+from callsheet._runtime.producers import Producers
+from callsheet._runtime.snapshots.files import files_of_call, files_of_command
 from callsheet._runtime.snapshots.pickling import CannotTravel
 from callsheet._runtime.snapshots.surroundings import SurroundingsReader, program_of
 from callsheet._runtime.snapshots.tasks import Arguments, FunctionSnapshot, Inputs, Snapshots
@@ -42,6 +47,7 @@ class Prepared(NamedTuple):
     """A verdict if it cannot be pickled. That fails its tasks, and is not raised by `spawn`."""
     subject: Any
     """The result cache's description of it, if there is a cache."""
+    fn: Callable[..., Any]
 
 
 class Spawner:
@@ -52,13 +58,15 @@ class Spawner:
         self.snapshots = snapshots
         self._waiters = waiters
         self._cache = cache
+        self._record = None if cache is None else cache.folder
+        self._producers = Producers(snapshots.notices)
         self._surroundings = SurroundingsReader()
         self._inputs: BriefMemo[Inputs] = BriefMemo(engine)
         self._possible: set[Demand] = set()
         self._last_plan: Plan | None = None
         self._last_widened: tuple[Plan, Plan] | None = None
 
-    def spawn(self, description: Description[Any]) -> Handle[Any]:
+    def spawn(self, description: Description[Any], on_end: Listener | None = None) -> Handle[Any]:
         options, after = description._options, description._after
         if isinstance(description, Command):
             name = options.name or options.key or command_name(description)
@@ -66,10 +74,11 @@ class Spawner:
             call = None
             if self._cache is not None:
                 call = Call(self._cache.describe(description, options, bool(options.key)), options.key)
-            return self._admit(Job(next(_ids), name, plan), after, call)
+            files = files_of_command(description, self._record if options.key else None)
+            return self._admit(Job(next(_ids), name, plan, files=files), after, call, on_end)
         fn, args, kwargs = description._parts
         name = options.name or options.key or function_name(fn)
-        return self.call(self.prepare(fn, options, name), name, args, kwargs, after, None, options.key)
+        return self.call(self.prepare(fn, options, name), name, args, kwargs, after, on_end, options.key)
 
     def prepare(self, fn: Callable[..., Any], options: Options, name: str, keyed: bool = False) -> Prepared:
         """Snapshot a function and the application, for any number of calls."""
@@ -81,7 +90,7 @@ class Spawner:
         cache = self._cache
         subject = None if cache is None else cache.describe(fn, options, keyed or bool(options.key))
         function = b"" if isinstance(snapshot, Verdict) else snapshot.packed
-        return make(Prepared, (self._plan(name, options, function, None), snapshot, subject))
+        return make(Prepared, (self._plan(name, options, function, None), snapshot, subject, fn))
 
     def call(
         self,
@@ -93,7 +102,7 @@ class Spawner:
         on_end: Listener | None = None,
         key: str | None = None,
     ) -> Handle[Any]:
-        plan, function, subject = prepared
+        plan, function, subject, fn = prepared
         call = None if subject is None else Call(subject, key, args, kwargs)
         if isinstance(function, Verdict):
             return self._admit(Job(next(_ids), name, plan), (), call, on_end, verdict=function)
@@ -111,11 +120,17 @@ class Spawner:
         if dragon_type and not plan.options.dragon:
             raise ValueError(f'Task "{name}" is given a Dragon {dragon_type}. Add dragon=True.')
         payload = arguments if inputs is None else arguments.payload  # type: ignore[union-attr]
-        job = make(Job, (next(_ids), name, plan, payload, 1, b""))
+        files = None
+        if key is not None or plan.options is not NO_OPTIONS:
+            values = (*args, *kwargs.values()) if kwargs else args
+            files = files_of_call(fn, values, plan.options, self._record if key else None, bool(inputs))
+        job = make(Job, (next(_ids), name, plan, payload, 1, b"", files))
         return self._admit(job, after, call, on_end, inputs, classes or ())
 
     def add_inputs(self, job: Job, values: list[object]) -> Job | Verdict:
         """Pickle its dependencies' values into a job, on the loop. Tasks that take the same ones share it."""
+        if job.files is not None:
+            job = job._replace(files=with_values(job.files, values))
         try:
             inputs = self._inputs.get(values, lambda: self.snapshots.inputs(values))
             return self.snapshots.with_inputs(job, inputs)
@@ -199,6 +214,9 @@ class Spawner:
         task.verdict = verdict
         if after or inputs:
             task.dependencies = self._dependencies(inputs or [], after)
+        files = job.files
+        if files is not None and files.inputs:
+            self._await_producers(task, files)
         handle: Handle[Any] = Handle(task, self._waiters, classes, on_end)
         task.owner = handle  # which keeps the handle alive, so that `rt[id]` can find it
         if call is not None and self._cache is not None:
@@ -212,11 +230,22 @@ class Spawner:
         driver = engine.driver
         if driver is not None and driver.thread == get_ident():
             engine.admit(task)
-            return handle
-        with engine.lock:  # so that the engine does not leave its loop in between
-            self._require_loop()
-            engine.admit_later(task)
+        else:
+            with engine.lock:  # so that the engine does not leave its loop in between
+                self._require_loop()
+                engine.admit_later(task)
+        if files is not None and files.outputs:  # last, so that nothing waits for a task that was refused
+            self._producers.add(task, files)
+            forget = partial(self._producers.remove, files)
+            if not self._waiters.for_end.add(task, forget):
+                forget(task)
         return handle
+
+    def _await_producers(self, task: TaskActor, files: Files) -> None:
+        if producers := self._producers.of_inputs(files, task.name):
+            dependencies = task.dependencies = task.dependencies or Dependencies([])
+            dependencies.upstream += producers
+            dependencies.by_files = len(producers)
 
     def _require_loop(self) -> None:
         if self.engine.ensure_driven() is None:

@@ -22,6 +22,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from callsheet._model.diagnosis.aborts import MPI_ABORT
 from callsheet._model.diagnosis.evidence import FRAME, Evidence, failure_of, first_thread, with_error
 from callsheet._model.diagnosis.hints import Weight
 from callsheet._model.failures import Failure, FailureKind
@@ -48,7 +49,7 @@ _COLLECTIVE = re.compile(
     re.I,
 )
 # The runtime words these failures itself. "Timed out" in one of them is not about a peer.
-_NEVER_VICTIMS = (FailureKind.LOST, FailureKind.LAUNCH, FailureKind.SERIALIZATION)
+_NEVER_VICTIMS = (FailureKind.LOST, FailureKind.LAUNCH, FailureKind.SERIALIZATION, FailureKind.INPUT)
 
 
 class Verdict(NamedTuple):
@@ -159,6 +160,7 @@ class _Case:
     def blame_own_failure(self) -> int | None:
         has_no_peers = len(self.ranks) == 1
         culprits = [each for each in self.failed if has_no_peers or not is_victim(self.failures[each.rank])]
+        culprits = _without_followers(culprits)
         return self._blame_earliest(culprits) if culprits else None
 
     def blame_handled_error(self) -> int | None:
@@ -241,6 +243,26 @@ class _Case:
 def _blamed(failure: Failure, kind: FailureKind, message: str, suspect: bool) -> Failure:
     # The exit code and signal say how we ended the process, which is not how it failed.
     return replace(failure, kind=kind, message=message, suspect=suspect, exit_code=None, signal=None)
+
+
+def _without_followers(failed: list[Evidence]) -> list[Evidence]:
+    """Leave out the ranks that only went along with another's end, and may have ended before it.
+
+    Many MPI programs abort or exit on every rank, and print the reason on one. And on a communicator other
+    than the world, MPICH has all the members exit with the code, of which only the caller says so.
+    """
+    aborted = [each for each in failed if each.exited.problem == MPI_ABORT or each.announced_abort]
+    codes = {each.exited.exit_code for each in aborted}
+    explained_codes = {each.exited.exit_code for each in aborted if each.own_hint}
+    codes.update(each.exited.exit_code for each in failed if each.is_mpi and each.own_hint and not each.error)
+    aborted_ranks = {each.rank for each in aborted}
+
+    def followed(each: Evidence) -> bool:
+        if each.error or each.own_hint:
+            return False
+        return each.exited.exit_code in (explained_codes if each.rank in aborted_ranks else codes)
+
+    return [each for each in failed if not followed(each)]
 
 
 def _printed_error(program: Evidence) -> PackedError | None:

@@ -10,14 +10,22 @@ import signal
 from dataclasses import replace
 from typing import NamedTuple
 
-from callsheet._model.diagnosis.hints import Hint
+from callsheet._model.diagnosis.aborts import MPI_ABORT, NOT_FINALIZED, split_at_notice
+from callsheet._model.diagnosis.hints import Hint, Weight
+from callsheet._model.diagnosis.rules import MEASURED_ERROR
 from callsheet._model.facts import Exited, Inspected
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.packing import PackedError
+from callsheet._model.pipefail import failed_stages, without_reports
 
 FRAME = re.compile(r'File ".*", line \d+')
 # The exit codes of a process that was ended from outside.
 _TERMINATED = (-signal.SIGTERM, -signal.SIGKILL)
+# A shell exits with 128 and the number of the signal that killed its last command.
+_SHELL_CODES = {
+    128 + each: each.name
+    for each in (signal.SIGILL, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGKILL, signal.SIGSEGV)
+}
 
 
 class Evidence(NamedTuple):
@@ -31,6 +39,8 @@ class Evidence(NamedTuple):
     hint: Hint | None = None
     stderr_tail: str = ""
     is_program: bool = False
+    has_pipefail: bool = False
+    is_mpi: bool = False
 
     @property
     def rank(self) -> int:
@@ -44,6 +54,18 @@ class Evidence(NamedTuple):
     def error(self) -> PackedError | None:
         """The exception that ended it."""
         return self.exited.problem.error if self.exited.problem else None
+
+    @property
+    def announced_abort(self) -> bool:
+        """Whether its MPI library wrote that it called `MPI_Abort`."""
+        _, notice = split_at_notice(self.stderr_tail)
+        return bool(notice)
+
+    @property
+    def own_hint(self) -> Hint | None:
+        """The hint, unless it is only a line of that notice."""
+        _, notice = split_at_notice(self.stderr_tail)
+        return None if self.hint is None or (notice and self.hint.message in notice) else self.hint
 
     @property
     def handling(self) -> PackedError | None:
@@ -98,8 +120,10 @@ def failure_of(evidence: Evidence) -> Failure | None:
     if _was_stopped(exited):
         return _stopped(evidence)
     problem = exited.problem
+    if problem == MPI_ABORT or (problem == NOT_FINALIZED and evidence.announced_abort):
+        return _abort(evidence)
     if problem is None or problem.kind in (FailureKind.EXITED, FailureKind.CRASHED):
-        return _death(evidence)
+        return _death_in_pipeline(evidence) if evidence.has_pipefail else _death(evidence)
     failure = _plain_failure(evidence, problem.kind, problem.message)
     if problem.error is None:
         return failure
@@ -109,7 +133,7 @@ def failure_of(evidence: Evidence) -> Failure | None:
 
 def _was_stopped(exited: Exited) -> bool:
     """Whatever a rank does once it has been told to stop, even raising, counts as an effect of the stop."""
-    if exited.problem and exited.problem.kind in (FailureKind.LOST, FailureKind.LAUNCH):
+    if exited.problem and exited.problem.kind in (FailureKind.LOST, FailureKind.LAUNCH, FailureKind.INPUT):
         return False  # no signal of ours causes these
     return bool(exited.stopped) or not exited.started
 
@@ -120,6 +144,16 @@ def _stopped(evidence: Evidence) -> Failure:
         handled = evidence.handling.links[0]
         message += f" while handling {handled.type_name}: {handled.message}"
     return replace(_plain_failure(evidence, FailureKind.STOPPED, message), traceback=evidence.stack)
+
+
+def _death_in_pipeline(evidence: Evidence) -> Failure:
+    """Lead with the stage's own error, as for any program, and then name the stage."""
+    stages = "; ".join(failed_stages(evidence.stderr_tail))
+    hint = evidence.hint
+    if hint is not None and not without_reports(hint.message).strip():
+        hint = None  # the report quotes the stage's words, which may sound like an error
+    failure = _death(evidence._replace(hint=hint, stderr_tail=without_reports(evidence.stderr_tail)))
+    return replace(failure, message=f"{failure.message} ({stages})") if stages else failure
 
 
 def _death(evidence: Evidence) -> Failure:
@@ -144,15 +178,32 @@ def _death(evidence: Evidence) -> Failure:
     # backend has explained.
     if not evidence.is_program or code in _TERMINATED or explanation:
         return failure
-    if kind is FailureKind.CRASHED:
-        # The signal stays first, since what was printed before a crash need not be its cause.
-        return replace(failure, message=f"{status}, after: {_hint_text(hint)}") if hint else failure
+    if (hint is None or hint.weight <= Weight.TROUBLE) and (code < 0 or code in _SHELL_CODES):
+        # A signal says more than a line that only sounds like trouble.
+        meaning = f", which is how a shell reports {_SHELL_CODES[code]}" if code > 0 else ""
+        return replace(failure, message=status + meaning)
+    # What was printed before a crash need not be its cause, so the signal stays first. An abort is different:
+    # it is how a program ends itself after a fatal error.
+    if hint is not None and code < 0 and (code, hint.weight) != (-signal.SIGABRT, Weight.FATAL):
+        return replace(failure, message=f"{status}, after: {_hint_text(hint)}")
     if hint is not None:
         trace = hint.traceback or exited.stack
         return replace(failure, type_name=hint.type_name, message=hint.message, traceback=trace)
-    if last_lines := evidence.stderr_tail.strip().splitlines():
+    last_lines = evidence.stderr_tail.strip().splitlines()
+    if last_lines and not re.search(MEASURED_ERROR, last_lines[-1]):
         return replace(failure, message=last_lines[-1].strip())
     return failure
+
+
+def _abort(evidence: Evidence) -> Failure:
+    """Programs print their reason and then abort, so that reason comes first if it can be found."""
+    status = f"{MPI_ABORT.message} with code {evidence.exited.exit_code}"
+    failure = _plain_failure(evidence, FailureKind.EXITED, status)
+    if (hint := evidence.own_hint) is not None:
+        return replace(failure, type_name=hint.type_name, message=hint.message, traceback=hint.traceback)
+    own_words, _ = split_at_notice(evidence.stderr_tail)
+    last_lines = own_words.strip().splitlines()
+    return replace(failure, message=f"{status}, after: {last_lines[-1].strip()}") if last_lines else failure
 
 
 def _status(code: int, is_program: bool) -> str:

@@ -103,7 +103,7 @@ def story(
     lines = [f"{heading}:\n{trace}" if trace else f"{heading}."]
     stderr = cause.stderr_tail.strip()
     # Without an exception, the message may have missed the point, so show what else the process said.
-    if cause.kind in _DEATHS and not cause.type_name and stderr not in cause.message:
+    if cause.kind in (*_DEATHS, FailureKind.OUTPUT) and not cause.type_name and stderr not in cause.message:
         lines.append("Its stderr ended with:")
         lines += [f"  {line}" for line in stderr.splitlines()[-_STDERR_LINES:]]
     if cause.suspect:

@@ -8,11 +8,14 @@ brings all of them into a test file.
 import pytest
 
 # pytest explains a failed `assert` only in test files, and in modules that are named before their import.
-_CHECKS = "commands errors functions isolation output plain_calls ranks resources retries stopping support"
+_CHECKS = (
+    "commands errors files functions isolation output plain_calls ranks resources retries stopping support"
+)
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _CHECKS.split()))
 
 from callsheet.testing.conformance.commands import CommandChecks  # noqa: E402
 from callsheet.testing.conformance.errors import ErrorChecks  # noqa: E402
+from callsheet.testing.conformance.files import FileChecks  # noqa: E402
 from callsheet.testing.conformance.functions import FunctionChecks  # noqa: E402
 from callsheet.testing.conformance.isolation import IsolationChecks  # noqa: E402
 from callsheet.testing.conformance.output import OutputChecks  # noqa: E402
@@ -26,6 +29,7 @@ from callsheet.testing.conformance.stopping import StoppingChecks  # noqa: E402
 class BackendConformance(
     CommandChecks,
     FunctionChecks,
+    FileChecks,
     ErrorChecks,
     IsolationChecks,
     PlainCallChecks,

@@ -1,0 +1,63 @@
+"""A task's `Files`, worked out from its options and, if it has a key, from the words that it is given."""
+
+import os
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from callsheet._model import named_files
+from callsheet._model.files import RANK, Files, Use
+from callsheet._model.named_files import Word, as_names
+from callsheet._model.options import Options
+from callsheet._model.tasks import Command
+
+
+def files_of_command(command: Command[Any], record: str | None) -> Files | None:
+    """`record` is the record's folder if the task has a key, and otherwise None."""
+    options, argv, stdin = command._options, command.argv, command.stdin
+    if record is None or options.inputs is not None:
+        return _files(options, record, {})
+    own = {name: value for name, value in (options.env or {}).items() if value is not None}
+    variables: Mapping[str, str] = ChainMap(own, os.environ)
+    search = named_files.in_shell_line if isinstance(argv, str) else named_files.in_argv
+    named = as_names(search(argv, variables), options.directory or "")  # type: ignore[arg-type]
+    if isinstance(stdin, os.PathLike):  # which is relative to the application's directory
+        named |= as_names([(os.fspath(stdin), Use.READ)], "")
+    return _files(options, record, named)
+
+
+def files_of_call(
+    fn: object, values: Sequence[object], options: Options, record: str | None, has_handles: bool
+) -> Files | None:
+    if record is None or options.inputs is not None:
+        return _files(options, record, {})
+    named = as_names(named_files.in_arguments(fn, values), options.directory or "")
+    return _files(options, record, named, more_to_come=has_handles)
+
+
+def _files(
+    options: Options, record: str | None, named: dict[str, Use], more_to_come: bool = False
+) -> Files | None:
+    if not (named or more_to_come or options.has_files):
+        return None
+    directory = options.directory or ""
+    if record is not None and options.inputs != ():
+        named |= as_names(_redirections(options), directory)
+    return Files(
+        os.getcwd(),
+        directory,
+        options.workdir is not None,
+        options.inputs or (),
+        options.outputs or (),
+        options.stdout,
+        options.stderr,
+        record,
+        named,
+        takes_values=more_to_come,
+    )
+
+
+def _redirections(options: Options) -> Iterator[Word]:
+    for path in filter(None, (options.stdout, options.stderr)):
+        for rank in range(options.size if RANK in path else 1):
+            yield path.replace(RANK, str(rank)), Use.WRITTEN
