@@ -158,7 +158,7 @@ def test_large_package_behind_a_computed_import_has_its_settings_and_counts_by_i
                 print(await rt.spawn(Task(run, ("big.solver",), key="run")))
     """
     for scale in (1, 3):
-        modules = {"big/__init__": "#" * 300_000, "big/solver": f"DT = 1\ndef step(): return DT * {scale}"}
+        modules = {"big/__init__": "#" * 600_000, "big/solver": f"DT = 1\ndef step(): return DT * {scale}"}
         [warning] = project(source, **modules)
         assert ("name is computed" in warning, project.printed) == (True, [str(2 * scale)])
 

@@ -15,7 +15,12 @@ import pytest
 
 from usercode.programs import program_from
 
-each_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 10))))
+SEEDS = range(int(os.environ.get("PROGRAMS", 8)))
+# With `whole`, every module is taken for a package that is too large to walk.
+each_program = pytest.mark.parametrize(
+    ("seed", "whole"),
+    [*((seed, False) for seed in SEEDS), *((seed, True) for seed in SEEDS[: len(SEEDS) // 2])],
+)
 
 PLAIN_CALL = """
 import os, pickle
@@ -32,20 +37,20 @@ def plain_call(fn, args):
 """
 COMPARE = """
 async def main():
-    async with Runtime(cores=1) as rt:
+    async with Runtime(cores=1, settings=SETTINGS) as rt:
         for _ in range(2):  # the second time on a worker that has run every task under the old settings
             handles = [rt.spawn(Task(*call)) for call in CALLS]
             expected = [plain_call(*call) for call in CALLS]
             change()
             print(([await handle for handle in handles], expected))
-    with Executor(1) as pool:
+    with Executor(1, settings=SETTINGS) as pool:
         values = [pool.submit(fn, *args).result() for fn, args in CALLS]
     print((values, [plain_call(*call) for call in CALLS]))
 """
 RESUME = """
 async def main():
     change()
-    async with Runtime(cores=2, record="record") as rt:
+    async with Runtime(cores=2, record="record", settings=SETTINGS) as rt:
         handles = [rt.spawn(Task(*call, key=number)) for number, call in enumerate(CALLS)]
         expected = [plain_call(*call) for call in CALLS]
         values = [await handle for handle in handles]
@@ -53,10 +58,11 @@ async def main():
 """
 
 
-def run(program, main, folder):
+def run(program, main, folder, whole):
     start = (
         "import asyncio, warnings\nfrom callsheet import *\nwarnings.simplefilter('error', CallsheetWarning)"
     )
+    start += f"\nSETTINGS = Settings({'package_walk_bytes=1' if whole else ''})"
     files = {
         **program.modules(),
         "app": "\n".join([start, program.script(), PLAIN_CALL, main, "asyncio.run(main())"]),
@@ -68,19 +74,19 @@ def run(program, main, folder):
     return [ast.literal_eval(line) for line in result.stdout.splitlines()]
 
 
-@each_seed
-def test_tasks_value_is_a_plain_calls(seed, tmp_path):
-    rounds = run(program_from(random.Random(seed)), COMPARE, tmp_path)
+@each_program
+def test_tasks_value_is_a_plain_calls(seed, whole, tmp_path):
+    rounds = run(program_from(random.Random(seed)), COMPARE, tmp_path, whole)
     assert len(rounds) == 3
     for values, expected in rounds:
         assert values == expected
 
 
-@each_seed
-def test_resumed_value_is_a_fresh_runs_and_an_edit_out_of_reach_runs_nothing(seed, tmp_path):
+@each_program
+def test_resumed_value_is_a_fresh_runs_and_an_edit_out_of_reach_runs_nothing(seed, whole, tmp_path):
     draw = random.Random(-1 - seed)
     program = program_from(draw)
-    [(_, _, ran)] = run(program, RESUME, tmp_path)
+    [(_, _, ran)] = run(program, RESUME, tmp_path, whole)
     assert all(ran)
     for _ in range(2):
         index, remarked = draw.choices(range(len(program.pieces)), k=2)
@@ -88,7 +94,10 @@ def test_resumed_value_is_a_fresh_runs_and_an_edit_out_of_reach_runs_nothing(see
         edits = [{"number": piece.number + 1}] + [{"change": (piece.change or 0) + 1}] * bool(piece.change)
         program = program.edited(index, **draw.choice(edits))
         program = program.edited(remarked, remark=program.pieces[remarked].remark + "x")
-        [(values, fresh, ran)] = run(program, RESUME, tmp_path)
+        [(values, fresh, ran)] = run(program, RESUME, tmp_path, whole)
         assert values == fresh
         again = [task for (task, _), has_run in zip(program.tasks, ran, strict=True) if has_run]
-        assert [task for task in again if index not in program.reaches(task)] == []
+        assert whole or [task for task in again if index not in program.reaches(task)] == []
+    if whole:
+        [(_, _, ran)] = run(program, RESUME, tmp_path, whole)
+        assert not any(ran)

@@ -21,6 +21,11 @@ reach        from there, every definition and variable that a task can get to
 statements   the same, through source alone
 definitions  finding a function inside its decorators
 
+A package that is too large to walk:
+packages     what its files say without being parsed
+inventory    which of its members may be state
+contents     telling quickly that none of that state has changed
+
 What travels:
 provenance   whether a variable's value belongs to its process
 changers     whether any of the user's code is seen to change it

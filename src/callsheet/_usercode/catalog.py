@@ -89,8 +89,19 @@ class Source:
 
     def may_rebind(self, name: str, is_global: bool) -> bool:
         """Whether a function of the file may assign one of its globals, or a variable in a closure."""
-        text = self.text or b""
-        return b"nonlocal " in text or (is_global and (name in self._declared_global or b"globals()" in text))
+        return self.has_nonlocals or (is_global and (name in self._declared_global or self._uses_globals))
+
+    @cached_property
+    def has_nonlocals(self) -> bool:
+        return b"nonlocal " in (self.text or b"")
+
+    @cached_property
+    def _uses_globals(self) -> bool:
+        return b"globals()" in (self.text or b"")
+
+    @cached_property
+    def is_newer_than_the_process(self) -> bool:
+        return self.stamp is not None and self.stamp[0] >= _earliest_import(slack=0)
 
     def star_imports_with(self, name: str) -> list[Chain]:
         """Return the modules from which `import *` may have brought a name."""
@@ -222,6 +233,7 @@ class Catalog:
         self._not_the_users: set[str] = set()
         """Names that this walk has already looked for on the disk."""
         self._counted = 0, 0
+        self._reloaded: set[str] = set()
         self._script: tuple[object, Source] | None = None
 
     def refresh(self) -> list[Source]:
@@ -231,6 +243,7 @@ class Catalog:
         for name in outdated:
             del self._sources[name]
         if outdated:
+            self._reloaded.update(outdated)
             self.begin_edition()
         for name, module in list(sys.modules.items()):
             if self._others.get(name) is not module and self.source(name) is None:
@@ -244,6 +257,11 @@ class Catalog:
         for source in self._sources.values():
             if source not in self._unpublished:
                 self.publish(source)
+
+    def was_reloaded(self, name: str) -> bool:
+        """Whether a module may have been imported anew, after it was first read or because of an edit."""
+        source = self._sources.get(name)
+        return name in self._reloaded or (source is not None and source.is_newer_than_the_process)
 
     def count_loaded(self) -> int:
         """Return how many of the user's modules are loaded. This is quick unless something was imported."""
@@ -440,8 +458,8 @@ def _has_other_bases(definition: ast.ClassDef, members: dict[str, Any]) -> bool:
     return own != [base for base in named if isinstance(base, type) and base.__module__ == cls.__module__]
 
 
-def _earliest_import() -> float:
+def _earliest_import(slack: float = _CLOCK_SLACK) -> float:
     """Return a time before which no file can have been imported by this process."""
     with open("/proc/self/stat", "rb") as status, open("/proc/uptime") as uptime:
         started = int(status.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
-        return time.time() - (float(uptime.read().split()[0]) - started) - _CLOCK_SLACK
+        return time.time() - (float(uptime.read().split()[0]) - started) - slack

@@ -4,6 +4,9 @@ The walk starts from the names that a task's pickle uses, follows what the appli
 at libraries. It errs on the side of reaching too much: a class counts whole, since a library may call any of
 its methods, and so does a module that is used as a value. One walk serves both for what travels and for the
 fingerprint, and is repeated only when its guard no longer holds.
+
+The walk parses every file that it enters, which for a large package would hold `spawn` up for a minute. Past
+`Settings.package_walk_bytes` it starts again, and takes all of that package for reached.
 """
 
 import abc
@@ -11,12 +14,11 @@ import os
 import pickle
 import sys
 from collections import Counter, defaultdict
-from dataclasses import replace
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from enum import EnumType
+from dataclasses import replace
 from functools import _lru_cache_wrapper, partial
-from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from callsheet._model.settings import Settings
@@ -30,9 +32,9 @@ from callsheet._usercode.contents import Contents
 from callsheet._usercode.definitions import DESCRIPTORS, layers_of, steps_into
 from callsheet._usercode.discovery import ANY_MODULE, is_filled, roots_of
 from callsheet._usercode.edited import keep_contents
-from callsheet._usercode.inventory import Member, is_as_written, is_code, is_registry, members_of
-from callsheet._usercode.packages import Package, package_named
+from callsheet._usercode.inventory import Inventory
 from callsheet._usercode.origins import home_of, is_users
+from callsheet._usercode.packages import Package, package_named
 from callsheet._usercode.variables import (
     CHANGED_RESULT,
     Standing,
@@ -45,10 +47,11 @@ from callsheet._usercode.variables import (
 )
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set, frozenset)
-MOST_BYTES_WALKED = 250_000  # in the files of one package that a walk enters
 
 
 class _TooLarge(Exception):
+    """These packages must count whole, so the walk has to start again."""
+
     def __init__(self, packages: set[str]) -> None:
         self.packages = packages
 
@@ -109,11 +112,12 @@ class Reach:
                 catalog.publish(source)
 
     def _try_the_source(self) -> None:
-        """Following the source alone is far quicker than the walk, and mostly shows if that would be too long."""
-        if _large_packages() - self._whole:
+        """Following the source alone is far quicker than the walk, and mostly shows if that is too long."""
+        if self._large_packages():
             statements.follow([chain for _, chain in self._work], self._enters)
 
     def _enters(self, source: Source) -> bool:
+        """Whether to follow names within a file."""
         self._count(source)
         return source.chain[0] not in self._whole
 
@@ -173,9 +177,18 @@ class Reach:
 
     def _everything_loaded(self) -> list[Chain]:
         self.guard.equal(catalog.count_loaded)
-        if large := _large_packages() - self._whole:
+        if large := self._large_packages():
             raise _TooLarge(large)
         return [source.chain for source in catalog.loaded()]
+
+    def _large_packages(self) -> set[str]:
+        """Return the loaded packages that are too large to walk all of, and do not count whole yet."""
+        sizes = Counter[str]()
+        for source in catalog.loaded():
+            sizes[source.chain[0]] += len(source.text or b"")
+        return {
+            name for name, size in sizes.items() if size > self._settings.package_walk_bytes
+        } - self._whole
 
     def _count(self, source: Source) -> None:
         """Give the walk up if it has led into too much of one package."""
@@ -183,7 +196,7 @@ class Reach:
         if package not in self._whole and source not in self._counted:
             self._counted.add(source)
             self._bytes_walked[package] += len(source.text or b"")
-            if self._bytes_walked[package] > MOST_BYTES_WALKED:
+            if self._bytes_walked[package] > self._settings.package_walk_bytes:
                 raise _TooLarge({package})
 
     def _whole_package(self, name: str) -> Place:
@@ -194,7 +207,6 @@ class Reach:
         package = self.whole_packages[name] = self._text_of(name)
         self.guard.item(sys.modules, name)
         self.uses.append(package.uses)
-        self.caches.setdefault(place, [])
         for other in sorted(package.imported - {name}):
             if other in sys.stdlib_module_names or catalog.source(other) is None:
                 self.libraries.add(other)
@@ -202,7 +214,7 @@ class Reach:
                 self._imported_by_a_package(place, other)
         if package.uses.imports_by_name:
             self._go_on(place, self._everything_loaded())
-        self._state_of(place, [source for source in catalog.loaded() if source.chain[0] == name])
+        self._state_of(name)
         return place
 
     def _text_of(self, name: str) -> Package:
@@ -215,79 +227,47 @@ class Reach:
         """There is no telling which part of it the package uses."""
         if name in self._whole:
             self._go_on(place, [(name,)])
-        elif name not in sys.modules or self._text_of(name).size > MOST_BYTES_WALKED:
+        elif name not in sys.modules or self._text_of(name).size > self._settings.package_walk_bytes:
             raise _TooLarge({name})
         else:
             self.guard.equal(catalog.count_loaded)
             modules = [source.chain for source in catalog.loaded() if source.chain[0] == name]
-            self._go_on(place, [*modules, *((other, "__name__") for other in sorted(self.texts[name].imported))])
+            self._go_on(
+                place, [*modules, *((other, "__name__") for other in sorted(self.texts[name].imported))]
+            )
 
-    def _state_of(self, package: Place, sources: list[Source]) -> None:
-        """Examine the data of a package's modules, and those definitions that other code is seen to change."""
-        name = package[0]
+    def _state_of(self, name: str) -> None:
+        """Examine the data of a package's modules, and those definitions that may have been changed."""
+        sources = [source for source in catalog.loaded() if source.chain[0] == name]
+        for source in sources:
+            self.guard.length(members := self._members(source))
+            if source.contents is not None:  # its text says nothing about it
+                for each in [each for each in members if not _is_dunder(each)]:
+                    self._global(source, each)
         self.guard.same(catalog.script)
         others = [each for each in (catalog.script(), *catalog.loaded()) if each.chain[0] not in self._whole]
-        users = [each for each in others if each.mentions([name])]
-        named = {word for each in users for word in each.words}
-        changed = {step for each in users for chain in each.changes.changed if chain[0] == name for step in chain}
-        data: list[Member] = []
-        code: set[tuple[str, int]] = set()
-        for source in sources:
-            self.guard.length(self._members(source))
-            if source.contents is not None:  # its text says nothing about it
-                for each in [each for each in self._members(source) if not _is_dunder(each)]:
-                    self._global(source, each)
-                continue
-            for member in members_of(source):
-                _, place, owner, value = member
-                if place[-1] in named:
-                    self.guard.item(vars(owner), place[-1])
-                if _is_machinery(member):
-                    continue
-                if not is_code(member, self.texts[name].assigned):
-                    data.append(member)
-                    continue
-                code.add(_key(member))
-                if place[-1] in self.texts[name].assigned or source.may_rebind(place[-1], len(place) == 2):
-                    self.guard.item(vars(owner), place[-1])
-                if isinstance(value, type) and value.__qualname__ == ".".join(place[1:]):
-                    if place[-1] in named:
-                        self.guard.length(vars(value))
-                elif place[-1] in changed:
-                    self._attribute(source, place, owner)
-                elif type(value) is _lru_cache_wrapper and value.__module__ == source.name:
-                    self.caches[package].append(place)
-                    if place[-1] in named and len(place) == 2:
-                        self._cached_results(source, place, value)
-            for deleted in sorted(changed - self._members(source).keys()):
-                if source.assignments(deleted) and deleted in source.syntax.statements:
-                    self._attribute(source, (source.name, deleted), sys.modules[source.name])
-        self._data([each for each in data if not (_may_be_imported(each) and _key(each) in code) or each.place[-1] in changed], named)
-        # One cache stands for all of them, since any may depend on any of the state.
+        found = Inventory(self.texts[name], sources, others, self.guard)
+        for variable in found.settled:
+            self.variables[variable.place] = variable
+            if variable.standing is Standing.AS_WRITTEN:
+                self._guard_contents(variable)
+        for source, place, owner, value in found.doubtful:
+            if len(place) == 2 or value is Absent or not _is_made_by_a_library(source, place, owner, value):
+                self._attribute(source, place, owner)
+        for source, place, _, fn in found.with_doubtful_defaults:
+            self._part(source, (*place, "__defaults__"), fn)
+            self._part(source, (*place, "__kwdefaults__"), fn)
+        for source, place, _, cached in found.named_caches:
+            self._cached_results(source, place, cached)
+        for place, made_at in found.imported.items():
+            if made_at in self.variables:
+                self.variables[place] = replace(self.variables[made_at], place=place, is_alias=True)
+        # One entry stands for all of its caches, since any may depend on any of its state.
+        package = (name, "__name__")
+        self.caches[package] += found.caches
         for place in [place for place in self.caches if place != package and _package_of(place) == name]:
             self.caches[package] += self.caches.pop(place)
         self.leads_to[package].update(place[:2] for place in self.variables if _package_of(place) == name)
-
-    def _data(self, data: list[Member], named: set[str]) -> None:
-        """Examine each object where it is made. The modules that import it need not be parsed for that."""
-        made: dict[tuple[str, int], Variable] = {}
-        for member in sorted(data, key=lambda each: not each.source.assignments(each.place[-1])):
-            source, place, owner, value = member
-            key = _key(member)
-            self.guard.item(vars(owner), place[-1])
-            if key in made and _may_be_imported(member):
-                self.variables[place] = replace(made[key], place=place, is_alias=True)
-                continue
-            if is_as_written(member):
-                self.variables[place] = Variable(place, value, Standing.AS_WRITTEN)
-                self._guard_contents(self.variables[place])
-            elif place[-1] not in named and is_registry(member):
-                self.variables[place] = Variable(place, None, Standing.OWN)
-                self.guard.length(value)
-            elif len(place) == 2 or not _is_made_by_a_library(source, place, owner, value):
-                self._attribute(source, place, owner)
-            if len(place) == 2 and place in self.variables:
-                made.setdefault(key, self.variables[place])
 
     def _members(self, source: Source) -> dict[str, Any]:
         members = attributes_of(sys.modules[source.name])
@@ -469,36 +449,8 @@ def _pickled(variable: Variable, limit: int) -> bytes:
     return pickle_variables([variable], limit)[0]
 
 
-def _large_packages() -> set[str]:
-    sizes = Counter[str]()
-    for source in catalog.loaded():
-        sizes[source.chain[0]] += len(source.text or b"")
-    return {name for name, size in sizes.items() if size > MOST_BYTES_WALKED}
-
-
 def _package_of(place: Place) -> str:
     return place[0].partition(".")[0]
-
-
-def _key(member: Member) -> tuple[str, int]:
-    return member.place[-1], id(member.value)
-
-
-def _may_be_imported(member: Member) -> bool:
-    name = member.place[-1]
-    return len(member.place) == 2 and not (member.source.assignments(name) or member.source.has_definition(name))
-
-
-def _is_machinery(member: Member) -> bool:
-    """Whether Python has put it there, as far as that shows without the source."""
-    name, value = member.place[-1], member.value
-    if _is_dunder(name):
-        return not (type(value) is FunctionType and value.__globals__.get("__name__") == "__main__")
-    if isinstance(member.owner, EnumType) and name.startswith("_"):
-        return name.endswith("_")
-    if name in ("_fields", "_field_defaults") and tuple in getattr(member.owner, "__mro__", ()):
-        return True
-    return name.startswith("_abc_") or type(value) in (MemberDescriptorType, GetSetDescriptorType)
 
 
 def _full_name(cls: type) -> Chain:

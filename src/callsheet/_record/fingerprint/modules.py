@@ -68,13 +68,19 @@ def _describe(reach: Reach, with_docstrings: bool) -> Parts:
         parts.code[f"{label(place)} (as it was imported)"] = of_bytecode(code)
     for place, variable in sorted(reach.variables.items()):
         source = reach.sources[place[0]]
-        if variable.standing not in _UNSEEN or source.chain[0] not in reach.whole_packages:
+        if source.chain[0] not in reach.whole_packages or not _follows_from_the_text(variable):
             _add_variable(parts, source, variable)
     for name in sorted({*reach.libraries, *(chain[0] for chain in found.beyond)} - {"callsheet"}):
         version = attributes_of(sys.modules.get(name)).get("__version__")
         if isinstance(version, str) and name not in sys.stdlib_module_names:
             parts.libraries[name] = version
     return parts
+
+
+def _follows_from_the_text(variable: Variable) -> bool:
+    """In a package that counts whole, which of these were looked at differs from one process to the next."""
+    is_default = variable.place[-1].endswith("defaults__")
+    return variable.standing in _UNSEEN or (is_default and variable.standing is Standing.COMPARED)
 
 
 def _add_variable(parts: Parts, source: Source, variable: Variable) -> None:
