@@ -122,3 +122,20 @@ def test_replaced_agent_is_sent_the_modules_again(project):
                 assert await rt.spawn(Task(model.run)) == 1
     """
     assert project(source, model="def run(): return 1") == []
+
+
+def test_package_that_counts_whole_is_as_the_application_has_it_after_an_edit_or_a_reload(project):
+    source = f"""
+        import importlib, pathlib, model, util
+        from callsheet import Settings
+
+        async def main():
+            pathlib.Path("model.py").write_text({EDITS["a default"].replace("int = 3", "int = 4")!r})
+            async with Runtime(cores=1, settings=Settings(package_walk_bytes=1)) as rt:
+                assert await rt.spawn(Task(model.run, (5,))) == model.run(5)
+                pathlib.Path("util.py").write_text("def shift(x): return x + 20")
+                importlib.reload(util)
+                assert await rt.spawn(Task(util.shift, (0,))) == 20
+                assert await rt.spawn(Task(model.run, (5,))) == model.run(5)
+    """
+    assert project(source, model=MODEL, util="def shift(x): return x + 1") == []

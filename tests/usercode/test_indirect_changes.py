@@ -199,3 +199,21 @@ def test_package_that_hides_a_subpackage_behind_its_function_is_followed_to_the_
     for n in (1, 2):
         assert project(source, **modules, **{"pkg/solve/euler": f"def solve(): return {n}"}) == []
         assert project.printed == [str(n)]
+
+
+def test_package_that_is_too_large_to_walk_is_hardly_parsed_and_its_settings_still_travel(project):
+    parts = {f"big/part{n}": f"K{n} = {n}\ndef f(x): return x * K{n}\n" + "#" * 20_000 for n in range(200)}
+    imports = "".join(f"from . import part{n}\n" for n in range(200))
+    total = "def total(x): return " + " + ".join(f"part{n}.f(x)" for n in range(200))
+    source = """
+        import big
+        from callsheet._usercode.catalog import catalog
+
+        async def main():
+            async with Runtime(cores=1, record="record") as rt:
+                for big.part150.K150 in (1, 2):
+                    assert await rt.spawn(Task(big.total, (1,), key=big.part150.K150)) == big.total(1)
+            print(sum("syntax" in vars(source) for source in catalog.loaded()))
+    """
+    assert project(source, **parts, **{"big/__init__": imports + total}, age=3600) == []
+    assert int(project.printed[0]) < 40  # of 200, of which the limit allows 27

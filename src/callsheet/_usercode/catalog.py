@@ -233,7 +233,6 @@ class Catalog:
         self._not_the_users: set[str] = set()
         """Names that this walk has already looked for on the disk."""
         self._counted = 0, 0
-        self._reloaded: set[str] = set()
         self._script: tuple[object, Source] | None = None
 
     def refresh(self) -> list[Source]:
@@ -243,7 +242,6 @@ class Catalog:
         for name in outdated:
             del self._sources[name]
         if outdated:
-            self._reloaded.update(outdated)
             self.begin_edition()
         for name, module in list(sys.modules.items()):
             if self._others.get(name) is not module and self.source(name) is None:
@@ -257,11 +255,6 @@ class Catalog:
         for source in self._sources.values():
             if source not in self._unpublished:
                 self.publish(source)
-
-    def was_reloaded(self, name: str) -> bool:
-        """Whether a module may have been imported anew, after it was first read or because of an edit."""
-        source = self._sources.get(name)
-        return name in self._reloaded or (source is not None and source.is_newer_than_the_process)
 
     def count_loaded(self) -> int:
         """Return how many of the user's modules are loaded. This is quick unless something was imported."""

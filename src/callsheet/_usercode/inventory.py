@@ -22,9 +22,10 @@ from typing import Any, NamedTuple
 from callsheet._pickling.guards import Guard
 from callsheet._pickling.picklers import find_by_name, is_wrapper
 from callsheet._pickling.places import Absent, Place
-from callsheet._usercode.catalog import Source, catalog
+from callsheet._usercode.catalog import Source
 from callsheet._usercode.definitions import DESCRIPTORS, MOST_LAYERS
 from callsheet._usercode.literals import NotLiteral, evaluate, is_literally
+from callsheet._usercode.origins import is_users
 from callsheet._usercode.packages import Package
 from callsheet._usercode.trees import parse
 from callsheet._usercode.variables import Standing, Variable
@@ -166,7 +167,7 @@ def _is_code(member: Member, assigned: Collection[str]) -> bool:
     )
     if is_in_place:
         return True
-    # Any other may be one of several between which the package switches, or be left over from a reload.
+    # Any other may be one of several between which the package switches, or be left from a reload or a patch.
     return not (name in assigned or source.may_rebind(name, is_global) or _is_outdated(member.value))
 
 
@@ -174,7 +175,7 @@ def _is_outdated(value: Any) -> bool:
     """Whether it is a function or class that its own module no longer has."""
     if not isinstance(value, FunctionType | type) or "<" in value.__qualname__:
         return False
-    return catalog.was_reloaded(value.__module__) and find_by_name(value) is None
+    return is_users(str(value.__module__)) and find_by_name(value) is None
 
 
 def _is_the_scripts(fn: object) -> bool:

@@ -13,7 +13,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from callsheet._pickling.bytecode import Uses, uses_in_text
 from callsheet._usercode.catalog import catalog, folders_of, read_file, stamp_of
 
-_SECONDS_BETWEEN_LOOKS = 1.0  # at the files, which are too many to look at for every task
+_SHARE_OF_TIME = 0.1  # spent looking at files that are not loaded, which may be too many for every task
 _SUFFIXES = (".py", *EXTENSION_SUFFIXES)
 _IMPORT = re.compile(rb"import[ (\\]([\w., \t]*)")
 _ASSIGNED = re.compile(rb"\.(?<!self\.)(\w++) *+=(?!=)")
@@ -26,7 +26,7 @@ class Package:
         loaded = {source.path: source for source in catalog.loaded() if source.chain[0] == name}
         self._paths = sorted({*_files_of(name), *filter(None, loaded)})
         self._stamps = {path: stamp_of(path) for path in self._paths if path not in loaded}
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._next_look = 0.0
         self._is_unedited = True
         self.size = 0
         self.imported: set[str] = set()
@@ -53,8 +53,9 @@ class Package:
         return self._is_unedited
 
     def _look(self) -> None:
+        began = time.monotonic()
         self._is_unedited &= all(stamp_of(path) == stamp for path, stamp in self._stamps.items())
-        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
 
     def _is_current(self) -> bool:
         if self._edition is not catalog.edition:
