@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -96,12 +95,10 @@ def project(tmp_path):
     Its `main` is run if it has one.
     """
 
-    def run(source, *flags, argv=(), age=0, **modules):
+    def run(source, *flags, argv=(), **modules):
         for name, text in modules.items():
             (path := tmp_path / f"{name}.py").parent.mkdir(exist_ok=True)
             path.write_text(textwrap.dedent(text))
-            if age:  # a file that was saved just now is checked against what was imported
-                os.utime(path, (time.time() - age,) * 2)
         ending = "\nif 'main' in globals(): asyncio.run(main())\nprint(warned)\n"
         (tmp_path / "app.py").write_text(PRELUDE + textwrap.dedent(source) + ending)
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # an edit within the second would go unseen

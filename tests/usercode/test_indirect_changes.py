@@ -207,7 +207,8 @@ def test_package_that_is_too_large_to_walk_is_hardly_parsed_and_its_settings_sti
     total = "def total(x): return " + " + ".join(f"part{n}.f(x)" for n in range(200))
     source = """
         import big
-        from callsheet._usercode.catalog import catalog
+        from callsheet._usercode.catalog import Source, catalog
+        Source.was_edited_after_import = lambda _: False  # which parses the files that were saved just now
 
         async def main():
             async with Runtime(cores=1, record="record") as rt:
@@ -215,5 +216,5 @@ def test_package_that_is_too_large_to_walk_is_hardly_parsed_and_its_settings_sti
                     assert await rt.spawn(Task(big.total, (1,), key=big.part150.K150)) == big.total(1)
             print(sum("syntax" in vars(source) for source in catalog.loaded()))
     """
-    assert project(source, **parts, **{"big/__init__": imports + total}, age=3600) == []
+    assert project(source, **parts, **{"big/__init__": imports + total}) == []
     assert int(project.printed[0]) < 40  # of 200, of which the limit allows 27

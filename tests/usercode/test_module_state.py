@@ -354,3 +354,21 @@ def test_package_that_was_installed_from_a_folder_is_the_users_own(
             assert await Runtime().spawn(Task(lab.look)) == {2 if travels else 1}
     """
     assert project(source, **{"site-packages/lab": "DT = 1\ndef look(): return DT"}) == []
+
+
+def test_setting_whose_parts_are_shared_many_times_over_does_not_hold_up_an_import_or_an_initializer(project):
+    source = """
+        import store
+        for _ in range(45):
+            store.TREE = [store.TREE, store.TREE]
+
+        def depth():
+            import lazy
+            return lazy.depth(store.TREE)
+
+        async def main():
+            async with Runtime(cores=1, initializer=depth) as rt:
+                assert await rt.spawn(Task(depth, timeout=30)) == 45
+    """
+    lazy = "def depth(tree): return 1 + depth(tree[0]) if tree else 0"
+    assert project(source, store="TREE = []", lazy=lazy) == []

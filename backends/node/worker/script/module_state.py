@@ -8,6 +8,7 @@ that what is cached in it lasts.
 import io
 import os
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -89,10 +90,10 @@ class StateKeeper:
     @contextmanager
     def initializing(self) -> Iterator[None]:
         """What the initializer sets stays the worker's own."""
-        before = [(place, value, _contents([value])) for place, value in self._values()]
+        before = [(place, value, _snapshot([value])) for place, value in self._values()]
         yield
         for place, value, contents in before:
-            if places.read(place) is not value or _contents([value]) != contents:
+            if places.read(place) is not value or _snapshot([value]) != contents:
                 self._initializers.add(place)
                 self._originals.pop(place, None)
                 self._for_one_task.pop(place, None)
@@ -175,7 +176,7 @@ class StateKeeper:
         return ((place, places.read(place)) for each in self._state.carried for place in each.places)
 
     def _contents_of(self, carried: Carried) -> bytes | None:
-        return _contents(list(map(places.read, carried.places)))
+        return _snapshot(list(map(places.read, carried.places)))
 
 
 class _GeneratorFinder(CodePickler):
@@ -198,7 +199,13 @@ class _Comparing(CodePickler):
         return NotImplemented if type(obj) is object else super().reduce_singleton(obj)
 
 
-def _contents(values: Sequence[object], limit: int = 2**62) -> bytes | None:
+def _snapshot(values: Sequence[object]) -> bytes | None:
+    """Return bytes that stay the same while these very objects do, or None if there is no telling."""
+    # Without minding identity, objects that share their parts would take exponential time.
+    return _pickled(values, sys.maxsize, minds_identity=True)
+
+
+def _contents(values: Sequence[object], limit: int) -> bytes | None:
     """Return bytes that are equal for equal values, or None if there is no telling."""
     # Which strings are one object is an accident, but a cycle cannot be pickled without minding that.
     return _pickled(values, limit, minds_identity=False) or _pickled(values, limit, minds_identity=True)
