@@ -10,8 +10,15 @@ from on_dragon.launch import HERE, needs_dragon, pytest_on_dragon, run_on_dragon
 pytestmark = [needs_dragon, pytest.mark.timeout(960), pytest.mark.xdist_group("one at a time")]
 
 
+def test_one_node_runs_tasks_as_dragon_users_expect(tmp_path):
+    chosen = ["-m", "not heavy", "-k", "not TestConformance"]
+    assert len(pytest_on_dragon([HERE / "inside_one_node.py", *chosen], tmp_path, limit=900)) >= 10
+
+
+@pytest.mark.heavy
 def test_one_node_keeps_every_promise(tmp_path):
-    passed = pytest_on_dragon([HERE / "inside_one_node.py", "-m", "not heavy"], tmp_path, limit=900)
+    conformance = f"{HERE / 'inside_one_node.py'}::TestConformance"
+    passed = pytest_on_dragon([conformance, "-m", "not heavy"], tmp_path, limit=900)
     assert len(passed) >= sum(name.startswith("test_") for name in dir(BackendConformance))
 
 

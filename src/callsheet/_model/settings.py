@@ -86,10 +86,11 @@ class Settings:
     """A module's variable up to this size goes with each task that reaches it, in case it was changed."""
     module_state_bytes: int = 16 * MIB
     """One that is known to have been changed goes up to this size. Beyond it there is a warning."""
-    package_walk_bytes: int = 512 * KIB
-    """A package of the user's counts whole for a task that reaches into more of its source than this."""
     prompt_hash_bytes: int = 4 * MIB
     """What a worker hashes as its task ends. More is hashed apart, where it counts towards no timeout."""
+    package_walk_bytes: int = 512 * KIB
+    """A package of the user's counts whole for a task that reaches into more of its source than this."""
+    # A new setting goes last, since a stored `Settings` has its values by position.
 
     def __post_init__(self) -> None:
         for field in fields(self):
