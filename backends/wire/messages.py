@@ -167,7 +167,7 @@ class Report(NamedTuple):
 
     first: int
     rows: Any
-    """The messages, as `rows.to_rows` gives them."""
+    """The messages, each a `Finished` as a plain tuple."""
     phase: int
 
 

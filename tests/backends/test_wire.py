@@ -81,7 +81,7 @@ def test_agent_knows_every_earlier_result_and_the_culprit_whenever_a_task_could_
                     channel.catch_up()
                     assert (listener.results, listener.phase) == (results, phase)
             results.append(Finished(0.0, number, 0, bytes(size), False, STARTED in phases, False))
-            reporter.finish(results[-1])
+            reporter.finish(tuple(results[-1]))
         reporter.send()
         channel.catch_up()
         assert (listener.results, listener.phase) == (results, NOT_BEGUN)

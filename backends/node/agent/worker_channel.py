@@ -15,7 +15,7 @@ from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
 from callsheet.backends.wire.frames import WireError
 from callsheet.backends.wire.messages import NOT_BEGUN, DrainPipes, PipesDrained, Report
-from callsheet.backends.wire.rows import from_rows
+from callsheet.backends.wire.rows import finished_of
 
 # A worker stops noting one `batch_seconds` after it last sent. The second leaves room for its delays.
 _BATCHES_BEFORE_LOOKING = 2
@@ -90,7 +90,7 @@ class WorkerChannel:
         known = self._heard - report.first
         if known < 0:
             return  # messages before these are still in the socket, and these will follow them there
-        messages = from_rows(report.rows)
+        messages = finished_of(report.rows)
         if known < len(messages) or (known == len(messages) and report.phase > self._phase):
             self._heard = report.first + len(messages)
             self._phase = report.phase

@@ -94,21 +94,9 @@ class FunctionRunner:
             return False
         return self._cleanup.restore()
 
-    def run(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
-        return self._run(start, resolved) if start.files is None else self._run_with_files(start, resolved)
-
-    def _run_with_files(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
-        from callsheet.backends.node.worker.files.rank import RankFiles  # most functions have none
-
-        assert start.files is not None
-        self._enter_phase(CLAIMED)
-        try:
-            with RankFiles(start.files, resolved.setup, self._settings, self._probe.beat) as files:
-                return self._run(start, resolved, files)
-        except CannotStart as error:
-            return failed(self._settings, error.kind, str(error))
-
-    def _run(self, start: StartRank, resolved: ResolvedSetup, files: "RankFiles | None" = None) -> Outcome:
+    def run(self, start: StartRank, resolved: ResolvedSetup, files: "RankFiles | None" = None) -> Outcome:
+        if files is None and start.files is not None:
+            return self._run_with_files(start, resolved)
         try:
             os.chdir(resolved.cwd)
         except OSError as error:
@@ -120,6 +108,17 @@ class FunctionRunner:
         if self._forked:
             os._exit(outcome.exit_code or 0)  # the task forked, and this is the child returning or exiting
         return outcome
+
+    def _run_with_files(self, start: StartRank, resolved: ResolvedSetup) -> Outcome:
+        from callsheet.backends.node.worker.files.rank import RankFiles  # most functions have none
+
+        assert start.files is not None
+        self._enter_phase(CLAIMED)
+        try:
+            with RankFiles(start.files, resolved.setup, self._settings, self._probe.beat) as files:
+                return self.run(start, resolved, files)
+        except CannotStart as error:
+            return failed(self._settings, error.kind, str(error))
 
     def _call(self, start: StartRank, resolved: ResolvedSetup, files: "RankFiles | None") -> Outcome:
         function, state, initializer, notices = start.work  # the fields of `FunctionPieces`

@@ -7,13 +7,12 @@ sent at once, unless the next task is likely to be brief. Then it gathers for `S
 import socket
 import time
 from collections.abc import Sized
-from typing import Any
 
 from callsheet._model.requests import make
 from callsheet.backends.node.worker.journal import Journal
 from callsheet.backends.wire.frames import send_blocking
-from callsheet.backends.wire.messages import NOT_BEGUN, Finished, Report
-from callsheet.backends.wire.rows import to_rows
+from callsheet.backends.wire.messages import NOT_BEGUN, Report
+from callsheet.backends.wire.rows import Row
 
 # Sending fewer results than this ahead of time would cost more than the refill that it brings about.
 _LEAST_EARLY_BATCH = 128
@@ -26,7 +25,7 @@ class Reporter:
         self._journal = Journal(journal)
         self._batch_seconds = batch_seconds
         self._queue = queue
-        self._unsent: list[Any] = []
+        self._unsent: list[Row] = []
         self._sent = 0  # how many messages have been sent, and so the number of the first unsent one
         self._noted = 0  # how many of the unsent ones are in the journal
         self._send_by = 0.0
@@ -56,8 +55,8 @@ class Reporter:
         else:
             self.send()
 
-    def finish(self, finished: Finished) -> None:
-        """Take the current rank's end. The next `enter` or `send` makes it safe."""
+    def finish(self, finished: Row) -> None:
+        """Take the current rank's end, as a `Finished` row. The next `enter` or `send` makes it safe."""
         self._unsent.append(finished)
         self.phase = NOT_BEGUN
 
@@ -66,7 +65,7 @@ class Reporter:
         if not self._unsent and self.phase == NOT_BEGUN:
             return
         self._send_by = time.monotonic() + self._batch_seconds
-        report = make(Report, (self._sent, to_rows(self._unsent), self.phase))
+        report = make(Report, (self._sent, self._unsent, self.phase))
         send_blocking(self._socket, [report, *requests])
         self._sent += len(self._unsent)
         self._unsent = []

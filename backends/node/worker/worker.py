@@ -18,7 +18,6 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from callsheet._model.requests import make
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.functions import FunctionRunner
 from callsheet.backends.node.worker.meter import NOT_MEASURED, Meter
@@ -30,7 +29,6 @@ from callsheet.backends.wire.frames import Receiver
 from callsheet.backends.wire.messages import (
     STARTED,
     DrainPipes,
-    Finished,
     ModuleTexts,
     PipesDrained,
     StartRank,
@@ -183,7 +181,7 @@ class _Worker:
             reading.peak_memory,
             reading.worker_cpu_seconds,
         )
-        reporter.finish(make(Finished, finished))
+        reporter.finish(finished)
         return fit
 
     def _begin_streak(self, start: StartRank) -> bool:

@@ -6,12 +6,13 @@ result is used again only while each of those reads gives what it gave.
 
 Every task pays for four such checks. So a guard's reads are compiled into one expression, as `dataclasses`
 compiles an `__eq__`, which takes a third of the time of a loop over them. Only the fixed templates in this
-file go into its source; names and values are passed to it.
+file and the plain names of attributes go into its source; keys and values are passed to it.
 """
 
 import sys
 from collections.abc import Callable, Mapping, Sized
 from functools import lru_cache, partial
+from keyword import iskeyword
 from operator import itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
@@ -58,12 +59,14 @@ class Guard:
 
     def item(self, table: Mapping[Any, Any], key: object) -> Any:
         """Return an item or `Absent`, which must stay that very object."""
-        self._add("{}.get({}, Absent) is {}", table, key, value := table.get(key, Absent))
+        value = table.get(key, Absent)
+        is_plain = value is not Absent and type(table) is dict  # a subclass might make a missing item
+        self._add("{}[{}] is {}" if is_plain else "{}.get({}, Absent) is {}", table, key, value)
         return value
 
     def attribute(self, owner: object, name: str) -> Any:
         """Return an attribute or `Absent`, which must stay that very object."""
-        self._add("getattr({}, {}, Absent) is {}", owner, name, value := getattr(owner, name, Absent))
+        self._add_attribute(owner, name, "is", value := getattr(owner, name, Absent))
         return value
 
     def length(self, container: Sized) -> int:
@@ -83,15 +86,21 @@ class Guard:
 
     def equal_attribute(self, owner: object, name: str) -> None:
         """An attribute must stay equal to what it is now."""
-        self._add("getattr({}, {}) == {}", owner, name, getattr(owner, name))
+        self._add_attribute(owner, name, "==", getattr(owner, name))
 
     def equal_list(self, owner: object, name: str) -> None:
         """A list must go on holding what it holds now."""
-        self._add("getattr({}, {}) == {}", owner, name, list(getattr(owner, name)))
+        self._add_attribute(owner, name, "==", list(getattr(owner, name)))
 
     def include(self, other: "Guard") -> None:
         self._checks |= other._checks
         self._test = None
+
+    def _add_attribute(self, owner: object, name: str, operator: str, value: object) -> None:
+        if value is not Absent and name.isascii() and name.isidentifier() and not iskeyword(name):
+            self._add(f"{{}}.{name} {operator} {{}}", owner, value)  # several times as quick as `getattr`
+        else:
+            self._add(f"getattr({{}}, {{}}, Absent) {operator} {{}}", owner, name, value)
 
     def _add(self, template: str, *operands: object) -> None:
         self._checks[template, *map(id, operands)] = template, operands

@@ -180,7 +180,7 @@ MODES = {
         write=lambda logging, value: logging.disable(value),
         default=0,
         is_numeric=False,
-        watch=lambda guard, logging: guard.attribute(logging.root.manager, "disable"),
+        watch=lambda guard, logging: guard.attribute(logging.root.manager, "_disable"),  # behind the property
     ),
     "the decimal context": Mode(
         "decimal", _read_decimal, _write_decimal, default=_USUAL_DECIMAL_CONTEXT, watch=_watch_decimal
