@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from callsheet._model.attempt import Attempt
@@ -319,7 +320,7 @@ class TaskActor:
         self.owner = self.dependencies = self._dependents = None
         function = job.plan.function
         if function is None or len(function) + len(job.arguments) + len(job.inputs) > _KEPT_BYTES:
-            plan = job.plan._replace(function=None, program=None)
+            plan = replace(job.plan, function=None, program=None)
             self.job = job._replace(plan=plan, arguments=b"", inputs=b"", files=None)
         elif job.files is not None:
             self.job = job._replace(files=None)

@@ -94,7 +94,7 @@ class Submitter(Actor):
         return [*self._waiting.queues, *self._waiting.parked, *self._where, *launch_ids, *core_queue_ids]
 
     def on_job(self, job: Job) -> None:
-        if job.id < 0:
+        if (task := job.id) < 0:
             self._start_own(job)
             return
         try:
@@ -105,7 +105,6 @@ class Submitter(Actor):
             self._refuse(job, error)
             return
         waiting = self._waiting
-        task = job.id
         queue = waiting.queues.get(job.plan.demand) or waiting.add(job.plan.demand)
         queue.push((order, task, job))
         self._where[task] = queue

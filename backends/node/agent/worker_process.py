@@ -359,7 +359,7 @@ class WorkerProcess:
         if finished is None:
             self._link.send(self._describe_death())
         else:
-            payload = finished.payload
+            payload, cpu_seconds = finished.payload, finished.cpu_seconds
             # A function with ranks has a fresh worker, which is no longer serving when it is reported.
             if (
                 self._runs_functions
@@ -368,11 +368,11 @@ class WorkerProcess:
                 and self._life is _SERVING
             ):
                 launch_id = self._ranks[0].launch_id
-                returned = (launch_id, finished.seconds, payload, finished.cpu_seconds, finished.peak_memory)
+                returned = (launch_id, finished.seconds, payload, cpu_seconds, finished.peak_memory)
                 self._link.send(make(Returned, returned), len(payload))
             else:
                 self._link.send(self._describe_result(finished), len(payload or b""))
-            if finished.cpu_seconds is not None:
+            if cpu_seconds is not None:
                 self._cpu_reported = finished.worker_cpu_seconds
         self._ranks.popleft()
         self._activity = ACTIVITY[self._activity][_REPORT_END]

@@ -6,9 +6,8 @@ before each rank.
 
 import os
 import resource
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from callsheet._model.requests import make
 from callsheet._model.settings import KIB
 
 _RESET_PEAK = b"5"  # see /proc/pid/clear_refs in proc(5)
@@ -16,7 +15,8 @@ _RESET_PEAK = b"5"  # see /proc/pid/clear_refs in proc(5)
 _HARMLESS_CHILD_PEAK = 2
 
 
-class Reading(NamedTuple):
+@dataclass(slots=True)
+class Reading:
     """The fields of the same names in `Finished`."""
 
     cpu_seconds: float | None
@@ -49,7 +49,7 @@ class Meter:
         if children.ru_maxrss > self._children.ru_maxrss:  # it cannot be reset, so only a rise is this rank's
             peak = max(peak, children.ru_maxrss)
         self.hides_peaks = children.ru_maxrss > _HARMLESS_CHILD_PEAK * own.ru_maxrss
-        return make(Reading, (total - before, peak * KIB, total))
+        return Reading(total - before, peak * KIB, total)
 
 
 def cpu_seconds(usage: resource.struct_rusage) -> float:

@@ -13,6 +13,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -83,9 +84,9 @@ def _call(folder: Path) -> NoReturn:
     sys.argv[1:] = []
     start, setup, settings, texts = load(folder / CALL)
     # The backend may have added to the environment, or chosen another directory.
-    resolved = resolve(setup, None)._replace(env=dict(os.environ))
+    resolved = replace(resolve(setup, None), env=dict(os.environ))
     if start.files is None or not start.files.makes_directory:
-        resolved = resolved._replace(cwd=os.getcwd())
+        resolved = replace(resolved, cwd=os.getcwd())
     nobody = os.open(os.devnull, os.O_RDWR)
     dump = os.open(folder / DUMP, os.O_WRONLY | os.O_CREAT, 0o600)
     descriptors = WorkerDescriptors(*[nobody] * len(WorkerDescriptors._fields))._replace(faults=dump)

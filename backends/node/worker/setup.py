@@ -7,8 +7,8 @@ result to choose a worker and the worker to run the rank, so each works it out f
 import os
 import pickle
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from callsheet._model.environment import rank_directory, rank_environment
 from callsheet.backends.wire.messages import Setup
@@ -16,7 +16,8 @@ from callsheet.backends.wire.messages import Setup
 _SETUPS_KEPT = 256  # about one for each core of a large host; more are only worked out again
 
 
-class ResolvedSetup(NamedTuple):
+@dataclass(slots=True)
+class ResolvedSetup:
     setup: Setup
     env: dict[str, str]
     cwd: str

@@ -138,7 +138,7 @@ class _Worker:
 
     def _run(self, start: StartRank) -> bool:
         """Run one rank, and return whether the worker is fit for another."""
-        runner, reporter = self._runner, self._reporter
+        runner, reporter, work = self._runner, self._reporter, start.work
         if start.setup is not self._pickled_setup:
             self._pickled_setup = start.setup
             self._resolved = self._resolve(start.setup)
@@ -146,20 +146,18 @@ class _Worker:
         if self._measuring:
             self._meter.start()
         # One brief program makes it likely that the next is brief too, whatever its arguments.
-        like_the_last = (
-            self._brief_work is not None if self._runs_programs else start.work == self._brief_work
-        )
+        like_the_last = self._brief_work is not None if self._runs_programs else work == self._brief_work
         repeated = reporter.expects_brief = like_the_last
         if not repeated and not self._begin_streak(start):
             return False  # the agent gives this rank, which has not started, to another worker
         self._streak += 1
 
         began = time.monotonic()
-        outcome = runner.run(start, self._resolved)
-        seconds = outcome.ended - began
+        ended, exit_code, payload, failed = runner.run(start, self._resolved)
+        seconds = ended - began
 
         brief = seconds < self._brief_seconds and (repeated or runner.is_small(start))
-        self._brief_work = start.work if brief else None
+        self._brief_work = work if brief else None
         fit = runner.restore()
         if fit and not (brief and self._streak > _CHECKED_STREAK):
             fit = runner.restore_thoroughly()
@@ -171,10 +169,10 @@ class _Worker:
             self._wait_until_drained()
         finished = (
             seconds,
-            outcome.ended,
-            outcome.exit_code,
-            outcome.payload,
-            outcome.failed,
+            ended,
+            exit_code,
+            payload,
+            failed,
             reporter.phase == STARTED,
             not fit,
             reading.cpu_seconds,

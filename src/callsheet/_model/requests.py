@@ -1,6 +1,7 @@
 """A task as the actors and backends see it, and the requests that a backend gets."""
 
 from collections.abc import Sequence, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from callsheet._model.environment import Surroundings, rank_directory, rank_environment
@@ -51,8 +52,12 @@ class PackedFunction:
         return self.size
 
 
-class Plan(NamedTuple):
-    """What tasks that differ only in their arguments have in common."""
+@dataclass(slots=True)
+class Plan:
+    """What tasks that differ only in their arguments have in common.
+
+    It is never changed. Every task reads it many times, and slots are quicker to read than a named tuple.
+    """
 
     options: Options
     demand: Demand

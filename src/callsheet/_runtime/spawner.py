@@ -6,6 +6,7 @@ and a request that can never be met is refused there and then, with an exception
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -144,7 +145,7 @@ class Spawner:
         last = self._last_widened
         if last is not None and last[0] is plan and last[1].function is packed:
             return last[1]
-        widened = plan._replace(function=packed)
+        widened = replace(plan, function=packed)
         if len(plan.function or b"") + len(packed) <= self.engine.settings.send_ahead_bytes:
             self._last_widened = plan, widened
         return widened

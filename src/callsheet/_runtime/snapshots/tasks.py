@@ -7,6 +7,7 @@ out to hold the same object, which a task could tell by `is` or by changing it, 
 import itertools
 import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -55,7 +56,8 @@ class PackedTaskFunction(PackedFunction):
     widened: "dict[tuple[CarriedState | None, bool], PackedTaskFunction]"
 
 
-class FunctionSnapshot(NamedTuple):
+@dataclass(slots=True)
+class FunctionSnapshot:
     fn: Callable[..., Any]
     packed: PackedTaskFunction
     pickled: Pickled
@@ -151,7 +153,7 @@ class Snapshots:
         assert isinstance(packed, PackedTaskFunction)
         wider = self._widened(packed, inputs.carried)
         return job._replace(
-            inputs=inputs.payload, plan=job.plan if wider is packed else job.plan._replace(function=wider)
+            inputs=inputs.payload, plan=job.plan if wider is packed else replace(job.plan, function=wider)
         )
 
     def _arguments(
