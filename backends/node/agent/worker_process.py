@@ -43,7 +43,7 @@ from callsheet.statemachine.worker import ACTIVITY, LIFE, UNDER_WAY, Activity, A
 
 _EVENT_OF_PHASE = {CLAIMED: ActivityEvent.CLAIM, STARTED: ActivityEvent.START}
 # These are needed for every task, and reaching a member through its enum is slow.
-_SERVING, _STARTING, _REPORT_END = Life.SERVING, Activity.STARTING, ActivityEvent.REPORT_END
+_SERVING, _STARTING, _IDLE = Life.SERVING, Activity.STARTING, Activity.IDLE
 # Waking the application for each line of output would cost more than a brief program does. So while a worker
 # has this many ranks to go on with, the agent's news gathers for a part of `Settings.batch_seconds`.
 _LEAST_TO_GATHER = 4
@@ -138,18 +138,20 @@ class WorkerProcess:
             wanted = self._shared.resolve(start.setup)
             if wanted.worker_kind != self._resolved.worker_kind or wanted.setup.fresh != self.fresh:
                 return False
-            self._suited_setup = start.setup
+        self._suited_setup = start.setup
         return True
 
     def feed(self, waiting: deque[StartRank]) -> None:
         """Take as many ranks from the front of the queue as suit it."""
-        given = []
-        for _ in range(min(len(waiting), MOST_TICKETS - len(self._ranks))):
-            if not self.suits(waiting[0]):
+        given: list[StartRank] = []
+        most = min(len(waiting), MOST_TICKETS - len(self._ranks))
+        for _ in range(most if self._ranks_left is None else min(most, self._ranks_left)):
+            # Ranks that arrived together share one setup, so only the first of them needs a close look.
+            if not ((given and waiting[0].setup is self._suited_setup) or self.suits(waiting[0])):
                 break
             given.append(waiting.popleft())
-            if self._ranks_left is not None:
-                self._ranks_left -= 1
+        if self._ranks_left is not None:
+            self._ranks_left -= len(given)
         if given:
             self._ranks += given
             self._send_texts()
@@ -241,14 +243,26 @@ class WorkerProcess:
     def on_news(self, messages: list[Any], phase: int) -> None:
         if self._activity is _STARTING:
             self._set_deadline(None)
+        ranks, send = self._ranks, self._link.send
         for finished in messages:
+            seconds, _, _, payload, failed, _, last, cpu_seconds, peak_memory, worker_cpu_seconds = finished
             # A retiring worker may have drawn one more ticket. Then that rank is the one that is being
             # stopped, which is no reason to hold this result.
-            takes_no_more = self._life is not _SERVING or self._ranks_left == 0
-            if finished.last or (takes_no_more and len(self._ranks) == 1):
+            serving = self._life is _SERVING
+            if last or ((not serving or self._ranks_left == 0) and len(ranks) == 1):
                 self._hold_result(finished)
-            else:
+            elif failed or payload is None or not (serving and self._runs_functions):
                 self._report_end(finished)
+            else:  # as most tasks end; a function with ranks has a fresh worker, and so does not come here
+                send(
+                    make(Returned, (ranks[0].launch_id, seconds, payload, cpu_seconds, peak_memory)),
+                    len(payload),
+                )
+                ranks.popleft()
+                if cpu_seconds is not None:
+                    self._cpu_reported = worker_cpu_seconds
+                if self._activity is not _IDLE or self._probe.in_use:
+                    self._forget_rank()
         if phase in _EVENT_OF_PHASE and self._step_activity(_EVENT_OF_PHASE[phase]):
             self._began = time.monotonic()
             self._shared.reactor.defer(self._report_start)  # unless its end, which implies it, comes first
@@ -359,23 +373,14 @@ class WorkerProcess:
         if finished is None:
             self._link.send(self._describe_death())
         else:
-            payload, cpu_seconds = finished.payload, finished.cpu_seconds
-            # A function with ranks has a fresh worker, which is no longer serving when it is reported.
-            if (
-                self._runs_functions
-                and payload is not None
-                and not finished.failed
-                and self._life is _SERVING
-            ):
-                launch_id = self._ranks[0].launch_id
-                returned = (launch_id, finished.seconds, payload, cpu_seconds, finished.peak_memory)
-                self._link.send(make(Returned, returned), len(payload))
-            else:
-                self._link.send(self._describe_result(finished), len(payload or b""))
-            if cpu_seconds is not None:
+            self._link.send(self._describe_result(finished), len(finished.payload or b""))
+            if finished.cpu_seconds is not None:
                 self._cpu_reported = finished.worker_cpu_seconds
         self._ranks.popleft()
-        self._activity = ACTIVITY[self._activity][_REPORT_END]
+        self._forget_rank()
+
+    def _forget_rank(self) -> None:
+        self._step_activity(ActivityEvent.REPORT_END)
         self._held_result = None
         self._start_reported = False
         if self._probe.in_use:
