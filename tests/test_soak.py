@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.heavy
 def test_short_soak_loses_repeats_and_confuses_nothing():
     soak = Path(__file__).with_name("soak.py")
     result = subprocess.run([sys.executable, soak, "20000", "1"], capture_output=True, text=True)

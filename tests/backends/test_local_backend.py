@@ -11,7 +11,9 @@ class TestLocalBackend(BackendConformance):
     def make_backend(self):
         return LocalBackend()
 
-    @pytest.fixture(params=["asyncio", "trio", pytest.param("uvloop", marks=pytest.mark.heavy)])
+    @pytest.fixture(
+        params=["asyncio", *(pytest.param(loop, marks=pytest.mark.heavy) for loop in ("trio", "uvloop"))]
+    )
     def anyio_backend(self, request):
         return LOOPS[request.param]
 

@@ -208,6 +208,7 @@ def test_exit_before_its_start_and_a_second_exit_leave_one_forward_history():  #
         ("timeout", {("timeout", "DONE")}),
     ],
 )
+@pytest.mark.heavy
 def test_in_every_order_stopping_one_task_on_a_worker_leaves_the_other_to_complete(fault, endings):  # C2
     print(result := walk(A_THEN_B, faults=[fault]))
     assert result.endings.keys() == {("DONE", "DONE"), *endings}

@@ -16,10 +16,15 @@ import pytest
 from usercode.programs import program_from
 
 SEEDS = range(int(os.environ.get("PROGRAMS", 8)))
+QUICK_SEEDS = 2
 # With `whole`, every module is taken for a package that is too large to walk.
 each_program = pytest.mark.parametrize(
     ("seed", "whole"),
-    [*((seed, False) for seed in SEEDS), *((seed, True) for seed in SEEDS[: len(SEEDS) // 2])],
+    [
+        pytest.param(seed, whole, marks=[pytest.mark.heavy] * (seed >= QUICK_SEEDS))
+        for whole, seeds in ((False, SEEDS), (True, SEEDS[: len(SEEDS) // 2]))
+        for seed in seeds
+    ],
 )
 
 PLAIN_CALL = """
