@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -21,7 +22,8 @@ def anyio_backend():
 
 
 def culprit(name, *args):
-    return lambda: getattr(__import__("culprits"), name)(*args)  # so that only the ranks import torch
+    module = f"{__package__}.culprits"
+    return lambda: getattr(import_module(module), name)(*args)  # so that only the ranks import torch
 
 
 @pytest.mark.heavy

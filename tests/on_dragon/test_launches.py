@@ -47,7 +47,7 @@ def test_two_nodes_keep_the_promises_until_one_dies_and_after(tmp_path):
 @pytest.mark.heavy
 def test_two_nodes_work_on_stock_dragon(tmp_path):
     basics = f"{HERE / 'inside_two_nodes.py'}::TestBasics"
-    assert len(pytest_on_dragon([basics], tmp_path, nodes=2, stock=True, limit=900)) == 3
+    assert len(pytest_on_dragon([basics], tmp_path, nodes=2, stock=True, limit=900)) == 4
 
 
 @pytest.mark.heavy
