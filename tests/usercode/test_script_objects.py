@@ -229,3 +229,16 @@ def test_executors_cached_function_is_emptied_when_what_it_reads_changes(project
                 assert pool.submit(lambda: scaled(1)).result() == factor * config.DT
     """
     assert project(source, config="DT = 1") == []
+
+
+def test_function_with_a_constant_slice_travels_and_its_bounds_decide_reuse(project):
+    source = """
+        def head(items): return items[:{}]
+
+        async def main():
+            async with Runtime(cores=1, record="record") as rt:
+                handle = rt.spawn(Task(head, ("abc",), key="head"))
+                print(await handle, len(handle.attempts))
+    """
+    for end, printed in ((1, "a 1"), (1, "a 0"), (2, "ab 1")):
+        assert (project(source.format(end)), project.printed) == ([], [printed])

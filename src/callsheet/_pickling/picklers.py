@@ -155,7 +155,11 @@ def _can_be_pickled(value: object, limit: int) -> bool:
 def _reduce_code(code: CodeType) -> Any:
     # A notebook's cell is in no file, only in linecache, where it has no modification time.
     source: Any = linecache.cache.get(code.co_filename, ())
-    return load_code, (marshal.dumps(code, 2), source if len(source) > 1 and source[1] is None else None)
+    try:
+        data = marshal.dumps(code, 2)  # later formats give other bytes as objects gain references
+    except ValueError:  # from Python 3.14 a slice can be a constant, which only the newest format can hold
+        data = marshal.dumps(code)
+    return load_code, (data, source if len(source) > 1 and source[1] is None else None)
 
 
 def _reduce_cached_property(obj: Any) -> Any:
