@@ -21,7 +21,7 @@ test-core: $(VENV)/.has-dev bytecode
 test-all: $(VENV)/.has-dev-all test
 	$(BIN)/pytest -m heavy --numprocesses 2 --dist loadgroup
 
-lint: $(VENV)/.has-dev
+lint: $(VENV)/.has-dev $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -9,7 +9,9 @@ What ordinary scripts hold and cloudpickle refuses can travel: `functools`' deco
 Singletons go by name, and classes whole: see those modules.
 """
 
+import ast
 import io
+import itertools
 import linecache
 import marshal
 import pickle
@@ -166,6 +168,11 @@ def _reduce_cached_property(obj: Any) -> Any:
     return cached_property, (obj.func,), {"attrname": obj.attrname}  # it holds a lock before Python 3.12
 
 
+def reduce_count(counter: Any) -> Any:
+    """From Python 3.14 `itertools.count` cannot be pickled, and only its `repr` tells where it stands."""
+    return itertools.count, ast.literal_eval(f"{repr(counter).removeprefix('count')[:-1]},)")
+
+
 def _reduce_proxy(obj: Any) -> Any:
     # A child of `multiprocessing` inherits the key to its parent's managers, and a worker does not.
     rebuild, (*parts, options) = obj.__reduce__()
@@ -196,6 +203,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return cls.reduce_function
         if kind is CodeType:
             return lambda _, code: _reduce_code(code)
+        if kind is itertools.count and sys.version_info >= (3, 14):
+            return lambda _, obj: reduce_count(obj)
         if kind is cached_property:
             return lambda _, obj: _reduce_cached_property(obj)
         if (managers := sys.modules.get("multiprocessing.managers")) and issubclass(kind, managers.BaseProxy):

@@ -13,6 +13,7 @@ import copyreg
 import dataclasses
 import enum
 import hashlib
+import itertools
 import logging
 import marshal
 import re
@@ -30,7 +31,14 @@ import cloudpickle
 from callsheet._model.reference import TaskReference
 from callsheet._pickling import singletons
 from callsheet._pickling.bytecode import Chain, Uses, uses_of
-from callsheet._pickling.picklers import attributes_of, find_by_name, globals_of, is_dispatcher, is_wrapper
+from callsheet._pickling.picklers import (
+    attributes_of,
+    find_by_name,
+    globals_of,
+    is_dispatcher,
+    is_wrapper,
+    reduce_count,
+)
 from callsheet._pickling.places import Absent
 from callsheet._record.fingerprint.arrays import parts_of_array
 from callsheet._record.fingerprint.bytecode import of_bytecode
@@ -236,6 +244,8 @@ class Describer:
     def _of_reduced(self, value: Any) -> bytes:
         kind = type(value)
         reduce = cloudpickle.Pickler.dispatch_table.get(kind)
+        if kind is itertools.count and sys.version_info >= (3, 14):
+            reduce = reduce_count
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         if isinstance(reduced, str):
             return self._named(str(getattr(value, "__module__", "")), reduced)
