@@ -90,6 +90,8 @@ class TaskTable(Actor):
         self.closing = False
         self._held_by_waiters: HeldByWaiters | None = None
         self.last_call_launch = FIRST_CALL_LAUNCH
+        self.grouped: Callable[[Job], Job | Verdict] | None = None
+        """Puts a job in its group, if the submitter has any."""
         self._cache = cache
         self._add_inputs = add_inputs
 
@@ -220,7 +222,12 @@ class TaskTable(Actor):
         observers = self.stage.observers
         if observers.on_changed:
             observers.call(observers.on_changed, task)
-        if task.verdict is not None:  # it could not even be pickled
+        if self.grouped is not None and job.plan.demand and task.verdict is None:  # a call has no demand
+            if isinstance(grouped := self.grouped(job), Verdict):
+                task.verdict = grouped
+            else:
+                task.job = grouped
+        if task.verdict is not None:  # it could not even be pickled, or the submitter's hook failed
             task.fail(task.verdict)
         elif task.dependencies is None:
             task.enqueue()

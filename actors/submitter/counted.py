@@ -3,9 +3,25 @@
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Self
 
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Demand
+
+
+class Limit(str):
+    """The name of a resource that the runtime was not given, and that therefore brings its own total."""
+
+    total: int
+
+    def __new__(cls, name: str, total: int = 0) -> Self:
+        limit = super().__new__(cls, name)
+        limit.total = total
+        return limit
+
+
+def total_of(name: str, totals: Mapping[str, int]) -> int:
+    return name.total if isinstance(name, Limit) else totals[name]
 
 
 class Counted:
@@ -18,13 +34,16 @@ class Counted:
 
     def room_for(self, demand: Demand) -> int:
         """Return how many jobs of a demand could have theirs now."""
-        left = ((self._totals[name] - self.taken[name]) // count for name, count in counts_of(demand))
+        totals = self._totals
+        left = ((total_of(name, totals) - self.taken[name]) // count for name, count in counts_of(demand))
         return min(left, default=sys.maxsize)
 
     def count(self, demand: Demand, change: int) -> None:
         """Take what a job needs, or with -1 give it back."""
         for name, count in counts_of(demand):
             self.taken[name] += change * count
+            if not self.taken[name]:  # there may be a limit for each of any number of groups
+                del self.taken[name]
 
     def fits_beside(self, demand: Demand, launches: Iterable[Launch]) -> bool:
         taken: Counter[str] = Counter()
@@ -33,7 +52,7 @@ class Counted:
         return self._fits(demand, taken)
 
     def _fits(self, demand: Demand, taken: Counter[str]) -> bool:
-        return all(taken[name] + count <= self._totals[name] for name, count in counts_of(demand))
+        return all(taken[name] + count <= total_of(name, self._totals) for name, count in counts_of(demand))
 
 
 def counts_of(demand: Demand) -> tuple[tuple[str, int], ...]:

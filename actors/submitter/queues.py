@@ -3,7 +3,7 @@
 There is one queue for each distinct demand. If a queue's first job does not fit, none of the others would, so
 the cost of a pass depends on how many kinds of job are waiting and not on how many jobs. A service's
 sub-tasks have queues of their own, since they may fit where others do not: on the cores of that service.
-So have jobs that need their hosts to last for a certain time (`supply.py`).
+So have jobs that need their hosts to last for a certain time (`supply.py`), and each group (`groups.py`).
 """
 
 import math
@@ -39,6 +39,7 @@ class JobQueue:
         "_removed",
         "demand",
         "extras",
+        "group",
         "has_unpinned_ranks",
         "is_coreless",
         "lenders",
@@ -47,8 +48,9 @@ class JobQueue:
         "size",
     )
 
-    def __init__(self, demand: Demand, lenders: frozenset[int] = NO_LENDERS, seconds: float = 0) -> None:
+    def __init__(self, demand: Demand, lenders: frozenset[int], seconds: float, group: Hashable) -> None:
         self.demand = demand
+        self.group = group
         self.seconds = seconds
         """How long its jobs' hosts should still have, or 0."""
         self.lenders = lenders
@@ -150,7 +152,7 @@ class Waiting:
 
     def __init__(self) -> None:
         self.queues: dict[Hashable, JobQueue] = {}
-        """By demand, together with the lenders and the seconds if there are any."""
+        """By demand, together with the lenders, the seconds and the group if there are any."""
         self.active: dict[JobQueue, None] = {}
         """The queues that are not parked, as an ordered set."""
         self.parked: dict[str, list[JobQueue]] = {}
@@ -162,17 +164,19 @@ class Waiting:
         self.last_parked: tuple[float, int] = (-math.inf, 0)
         """An order and a task id. No parked queue starts with a later job than that."""
 
-    def queue_for(self, demand: Demand, lenders: frozenset[int] = NO_LENDERS, seconds: float = 0) -> JobQueue:
-        key = _key(demand, lenders, seconds)
+    def queue_for(
+        self, demand: Demand, lenders: frozenset[int] = NO_LENDERS, seconds: float = 0, group: Hashable = None
+    ) -> JobQueue:
+        key = _key(demand, lenders, seconds, group)
         if (queue := self.queues.get(key)) is None:
-            queue = self.queues[key] = JobQueue(demand, lenders, seconds)
+            queue = self.queues[key] = JobQueue(demand, lenders, seconds, group)
             self.active[queue] = None
         return queue
 
     def remove(self, queue: JobQueue) -> None:
         if queue not in self.active:
             self.unpark(queue.pinned_hosts)
-        del self.queues[_key(queue.demand, queue.lenders, queue.seconds)]
+        del self.queues[_key(queue.demand, queue.lenders, queue.seconds, queue.group)]
         del self.active[queue]
 
     def reserved_against(self, queue: JobQueue) -> set[str]:
@@ -209,5 +213,5 @@ class Waiting:
         self.last_parked = (-math.inf, 0)
 
 
-def _key(demand: Demand, lenders: frozenset[int], seconds: float) -> Hashable:
-    return (demand, lenders, seconds) if lenders or seconds else demand
+def _key(demand: Demand, lenders: frozenset[int], seconds: float, group: Hashable) -> Hashable:
+    return (demand, lenders, seconds, group) if lenders or seconds or group is not None else demand

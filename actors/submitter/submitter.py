@@ -12,7 +12,7 @@ from starting reserves nothing (`blocked.py`).
 **Sub-tasks** go before all other jobs (`nesting.py`), and use the cores that their waiting parents lend
 (`loans.py`).
 
-**Hosts that come and go** are the matter of `supply.py`.
+**Hosts that come and go** are the matter of `supply.py`, and a subclass's **groups** that of `groups.py`.
 
 **Sending ahead.** A brief task takes less time than a message to its worker and back. So once no core is
 free, one-core tasks are sent ahead to a *core queue*, where they wait behind the task that has the core. How
@@ -32,6 +32,8 @@ again, and why a few steps are written out instead of being methods.
 import math
 import sys
 from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import partial
 from heapq import heapify, heappop, heapreplace
 
 from callsheet._model.diagnosis.blame import Verdict
@@ -72,6 +74,7 @@ from callsheet.actors.submitter.backfill import Backfill
 from callsheet.actors.submitter.blocked import Blocked
 from callsheet.actors.submitter.bookings import Bookings, CoreQueue
 from callsheet.actors.submitter.counted import counts_of
+from callsheet.actors.submitter.groups import Heads, Turns, in_group
 from callsheet.actors.submitter.holders import Holders
 from callsheet.actors.submitter.loans import Loans
 from callsheet.actors.submitter.losses import Losses
@@ -99,6 +102,35 @@ class Submitter(Actor):
         """Hook: among waiting jobs, those with a higher priority start first. By default it is the option."""
         return job.plan.options.priority
 
+    def group_of(self, job: Job) -> Hashable:
+        """Hook: the group that a task belongs to, such as its user or its kind. It is asked once."""
+        return None
+
+    def group_limit(self, group: Hashable) -> int | None:
+        """Hook: the most jobs of a group that may run at once, or None. It must not change."""
+        return None
+
+    def group_priority(self, group: Hashable, running: Sequence[Job]) -> float:
+        """Hook: the group with the highest goes next, and equals take turns. `running` has its jobs."""
+        return 0
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Submitter, hook)
+
+    @property
+    def _has_groups(self) -> bool:
+        return self._overrides("group_of") or self._overrides("group_limit")
+
+    def _grouped(self, job: Job) -> Job | Verdict:
+        """The task table calls this as it admits a task, since a limit is part of what the task needs."""
+        hook = "group_of"
+        try:
+            hash(group := self.group_of(job))
+            hook = "group_limit"
+            return in_group(job, group, self.group_limit(group))
+        except Exception as error:
+            return self._blame_hook(hook, error)
+
     def _join(self, stage: Stage) -> None:
         super()._join(stage)
         self._hosts = hosts = list(stage.hosts)
@@ -122,6 +154,11 @@ class Submitter(Actor):
         self._supply: Supply | None = None
         if stage.elastic:
             self._supply = Supply(stage, self._bookings, self._waiting, self._losses, self._launches)
+        self._turns: Turns | None = None
+        if self._overrides("group_priority"):
+            on_error = partial(self._hook_failed, "group_priority", consequence="it counts as 0")
+            self._turns = Turns(self.group_priority, on_error)
+        self._is_plain = self._supply is None and self._turns is None
         self._holds = False
         self._pass_due = False
         self._review_due = False
@@ -138,6 +175,7 @@ class Submitter(Actor):
         launch_ids |= holders - self._losses.quarantined.keys()
         in_use = [] if self._launches else [*self._bookings.hosts_in_use(), *+self._bookings.counted.taken]
         waiting = [*self._waiting.queues, *self._waiting.parked, *self._blocked.held_up]
+        waiting += self._turns.running if self._turns else ()
         return [*waiting, *self._where, *launch_ids, *core_queue_ids, *in_use]
 
     def on_job(self, job: Job) -> None:
@@ -151,10 +189,10 @@ class Submitter(Actor):
                     raise ValueError("it must return a number, not NaN")
                 order = math.copysign(sys.float_info.max, order)
         except Exception as error:
-            self._refuse(job, error)
+            self._drop(task, self._blame_hook("priority", error))
             return
         waiting = self._waiting
-        if job.lineage is None and job.plan.service is None and self._supply is None:
+        if job.lineage is None and job.plan.service is None and self._is_plain:
             queue = waiting.queues.get(job.plan.demand) or waiting.queue_for(job.plan.demand)
         elif verdict := self._blocked_by_ancestors(job):
             self._drop(task, verdict)
@@ -162,7 +200,8 @@ class Submitter(Actor):
         else:
             order = nesting.order_of(job, order, self.settings.sub_task_depth)
             seconds = 0 if self._supply is None else self._supply.seconds_for(job)
-            queue = waiting.queue_for(job.plan.demand, self._holders.services_above(job), seconds)
+            group = None if self._turns is None else job.plan.group
+            queue = waiting.queue_for(job.plan.demand, self._holders.services_above(job), seconds, group)
         queue.push((order, task, job))
         self._where[task] = queue
         # A host may be reserved only against later jobs. If this one comes before a parked job, lift the
@@ -337,7 +376,7 @@ class Submitter(Actor):
         if self._losses.hosts or self._losses.quarantined:
             for queue, verdict in self._losses.impossible(self._waiting.active):
                 self._drop_all(queue, verdict)
-        waiting, blocked, supply = self._waiting, self._blocked, self._supply
+        waiting, blocked, supply, turns = self._waiting, self._blocked, self._supply, self._turns
         if supply is not None:
             supply.begin_pass()
         if self._holders.services or self._loans.lenders or blocked.has_any:
@@ -348,12 +387,16 @@ class Submitter(Actor):
         claimed: set[str] = set()  # the extras that no later job may take, on any host
         reserved_for_this_pass: list[str] = []
         # A queue's jobs all need the same, so only its first is tried. The heap merges the queues in order.
-        heads = [(queue.first(), queue) for queue in waiting.active]
+        heads: Heads = [(queue.first(), queue) for queue in waiting.active]
         if blocked.has_any:
             heads = blocked.rearranged(heads)
+        if turns is not None:
+            heads = turns.ranked(heads)
         heapify(heads)
         while heads:
             entry, queue = heads[0]
+            if turns is not None:
+                entry = entry[1:]
             if claimed and not claimed.isdisjoint(queue.extras):
                 heappop(heads)
                 continue
@@ -365,11 +408,16 @@ class Submitter(Actor):
                 if launch.core_queue is not None and queue.size and len(heads) == 1:
                     order, _, _ = entry
                     self._follow_with_alike(launch, order, queue, window)
-                if queue.size:
-                    heapreplace(heads, (queue.first(), queue))
-                else:
+                if not queue.size:
                     heappop(heads)
                     waiting.remove(queue)
+                elif turns is None:
+                    heapreplace(heads, (queue.first(), queue))
+                else:
+                    heads[0] = queue.first(), queue
+                if turns is not None:  # its group has had a turn
+                    heads = turns.ranked(heads)
+                    heapify(heads)
                 if self._last_launch_id >= last_launch_of_pass:
                     self._request_pass()
                     break
@@ -396,8 +444,9 @@ class Submitter(Actor):
                 waiting.reserve(queue.pinned_hosts, only=extras)
                 resources = [name for name, _ in counts_of(queue.demand)]
                 claimed.update(resources)
-                # A queue is parked under one host. One that waits for more is tried in every pass.
-                if len(queue.pinned_hosts) == 1 and not resources:
+                # A queue is parked under one host. One that waits for more, or whose place in the order
+                # may change, is tried in every pass.
+                if len(queue.pinned_hosts) == 1 and not resources and turns is None:
                     waiting.park(queue, entry)
                 else:
                     reserved_for_this_pass += queue.pinned_hosts
@@ -448,10 +497,9 @@ class Submitter(Actor):
                     return extras[: extras.index(extra) + 1]
         return extras if queue.is_coreless else None
 
-    def _refuse(self, job: Job, error: Exception) -> None:
-        lead = f"{type(self).__name__}.priority() failed, not the task"
-        failure = with_error(Failure(FailureKind.LAUNCH, ""), text_of(error), lead)
-        self._drop(job.id, Verdict.of(failure))
+    def _blame_hook(self, hook: str, error: Exception) -> Verdict:
+        lead = f"{type(self).__name__}.{hook}() failed, not the task"
+        return Verdict.of(with_error(Failure(FailureKind.LAUNCH, ""), text_of(error), lead))
 
     def _start(self, entry: Entry, queue: JobQueue, reserved: set[str], window: int) -> Launch | None:
         """Book a place for a job and launch it, or return None. With a window of 0 it gets no core queue."""
@@ -489,6 +537,8 @@ class Submitter(Actor):
         self._last_launch_id += 1
         self._launches[self._last_launch_id] = launch
         self._where[task] = launch
+        if self._turns is not None:
+            self._turns.add(launch)
         self._stage.monitor.tell(launch)
         return launch
 
@@ -584,6 +634,8 @@ class Submitter(Actor):
             self._waiting.unpark([slot.host for slot in launch.slots])
         if self._loans.lenders:
             self._loans.end(launch.attempt)
+        if self._turns is not None and task > 0:
+            self._turns.remove(launch)
         if core_queue_id is None:
             if task > 0:
                 self._count(launch, -1)
@@ -596,7 +648,8 @@ class Submitter(Actor):
 
     def _window(self) -> int:
         """Return how many tasks a core queue may hold, going by how long recent ones took."""
-        return window_for(self._typical_seconds, self._stage)
+        # Whose turn it is depends on what runs, and so cannot be settled ahead.
+        return window_for(self._typical_seconds, self._stage) if self._turns is None else 1
 
     def _feed_idle_cores(self, reserved: set[str]) -> None:
         """Take back tasks that wait behind another while a core that they could use is free."""

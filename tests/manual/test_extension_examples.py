@@ -25,6 +25,7 @@ class TestSubprocessBackend(BackendConformance):
     [
         ("subprocess_backend.py", "HELLO 1024"),
         ("priority_submitter.py", "urgent-plot urgent-check sweep-1 sweep-2 sweep-3"),
+        ("policies.py", "a/fit/1 b/fit/1 a/fit/2 b/fit/2 a/fit/3 a/fetch/2"),
     ],
 )
 def test_example_runs_on_public_names_alone(name, printed):

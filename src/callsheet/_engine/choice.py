@@ -10,6 +10,7 @@ from functools import cache
 from inspect import getmembers, iscoroutinefunction
 from typing import Any, TypeVar
 
+from callsheet._engine.near_misses import warn_of_near_misses
 from callsheet._model import checks
 from callsheet._model.environment import BACKEND
 from callsheet._model.features import FEATURES
@@ -21,6 +22,11 @@ from callsheet.backends.system.allocation import unused_nodes
 A = TypeVar("A", bound=Actor)
 ENTRY_POINTS = "callsheet.backends"
 _OURS = ("dask", "dragon", "local", "slurm")
+_HOOKS = (
+    *("priority", "group_of", "group_limit", "group_priority", "blame", "stop_signal", "keep"),
+    *("start", "stop", "on_launch", "on_signal", "on_inspect", "on_ping", "on_abandon"),
+    *("find_hosts", "start_agent", "describe", "address"),
+)
 _SLURMS_NUMBERS = {"nodes", "max_jobs", "idle"}
 
 
@@ -143,4 +149,13 @@ def choose_actor(role: str, given: object, base: type[A]) -> A:
             raise TypeError(
                 f"{method.__qualname__} cannot be async: an actor's methods are called, never awaited."
             )
+    check_hooks(type(actor), base)
     return actor
+
+
+def check_hooks(cls: type, base: type) -> None:
+    # The nearest class of ours, since `AgentBackend` has hooks of its own.
+    base = next(
+        each for each in cls.__mro__ if each.__module__.startswith("callsheet.") and issubclass(each, base)
+    )
+    warn_of_near_misses(cls, base, (hook for hook in _HOOKS if hasattr(base, hook)))

@@ -148,6 +148,7 @@ class Engine:
         backend._add_host = lambda host: self._add_host(limit_host(host))
         self.resources = resources
         self.table = self._task_mailbox.actor = table
+        table.grouped = submitter._grouped if submitter._has_groups else None
         self.observers = observers
         self._on_stop = on_stop
         for actor in (table, submitter, monitor, reaper, collector):

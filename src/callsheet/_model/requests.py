@@ -1,6 +1,6 @@
 """A task as the actors and backends see it, and the requests that a backend gets."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Hashable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,6 +75,8 @@ class Plan:
     measure: bool = False
     """Whether `Exited.usage` is wanted."""
     service: ServiceSpec | None = None
+    group: Hashable = None
+    """As `Submitter.group_of` gave it."""
 
 
 class Lineage(NamedTuple):

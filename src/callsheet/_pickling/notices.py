@@ -55,7 +55,7 @@ class Notices:
     def warn(self, topic: object, message: str) -> None:
         if topic not in self._given:
             self._given.add(topic)
-            warnings.warn(message, CallsheetWarning, stacklevel=_first_frame_of_the_user())
+            warnings.warn(message, CallsheetWarning, stacklevel=first_frame_of_the_user())
 
     def receive(self, note: Drew | NotRestored) -> None:
         if isinstance(note, NotRestored):
@@ -87,7 +87,7 @@ def warn_of_mode(name: str, error: Exception) -> None:
             f"The application has set {name} to something that cannot be pickled ({error}), so tasks have "
             f"the defaults. Set it only in the workers, with {_INITIALIZER}."
         )
-        warnings.warn(message, CallsheetWarning, stacklevel=_first_frame_of_the_user())
+        warnings.warn(message, CallsheetWarning, stacklevel=first_frame_of_the_user())
 
 
 def deliver(value: object, number: tuple[int, int], notes: list[Drew | NotRestored]) -> object:
@@ -97,7 +97,7 @@ def deliver(value: object, number: tuple[int, int], notes: list[Drew | NotRestor
     return value
 
 
-def _first_frame_of_the_user() -> int:
+def first_frame_of_the_user() -> int:
     """Return the `stacklevel` at which a warning points to the user's own line."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NOT_THE_USERS):

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from callsheet._engine.engine import Engine
 from callsheet._engine.file_checks import FileChecks
+from callsheet._engine.near_misses import warn_of_near_misses
 from callsheet._model import checks
 from callsheet._model.resources import Host
 from callsheet._model.settings import Settings
@@ -207,6 +208,7 @@ def _check_observer(observer: object) -> None:
                 f"{where}() cannot be async, since observers are called and never awaited. "
                 "Write it with a plain def, or read rt.events() in a coroutine."
             )
+    warn_of_near_misses(type(observer), Observer, METHODS)
 
 
 class _RecordFolder:
