@@ -80,7 +80,7 @@ class LocalTransport:
         self._listener = listener
         self._greeted = self._killing = False
         try:
-            self._agent = AgentProcess(self._host, self._settings, self._grace)
+            self._agent = self._start_agent()
         except OSError as error:
             listener.on_closed(str(error))
             return
@@ -107,6 +107,9 @@ class LocalTransport:
             self._channel.stop_sending()
             self._channel.close()
             agent.wait(self._settings.close_timeout)
+
+    def _start_agent(self) -> AgentProcess:
+        return AgentProcess(self._host, self._settings, self._grace)
 
     def _on_messages(self, messages: list[Any]) -> None:
         if not self._greeted and messages and type(messages[0]) is Greeting:

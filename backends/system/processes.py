@@ -114,6 +114,11 @@ def send_signal(processes: Iterable[Process], number: int) -> None:
             continue  # gone, or now another user's: then its death is never confirmed, and the task says so
 
 
+def signal_child(pid: int, number: int) -> None:
+    """Its id is its own until it has been reaped."""
+    os.kill(pid, number)
+
+
 def kill_tree(root: Process) -> None:
     send_signal([root, *descendants(root.pid)], signal.SIGKILL)
 

@@ -51,6 +51,9 @@ class _Scheduled(NamedTuple):
 class Reactor:
     """Only `call` may be used from another thread. Callbacks may find that there is nothing to do."""
 
+    now = staticmethod(time.monotonic)
+    """The clock of its timers."""
+
     def __init__(self) -> None:
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}

@@ -18,12 +18,12 @@ from callsheet.backends.node.agent.calls import ServiceCalls, not_started
 from callsheet.backends.node.agent.core_queue import CoreQueue
 from callsheet.backends.node.agent.gauges import Gauges
 from callsheet.backends.node.agent.job_end import JobEnd
+from callsheet.backends.node.agent.machine import Machine
 from callsheet.backends.node.agent.pool import Pool
 from callsheet.backends.node.agent.ports import Ports
 from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.node.agent.waiting_list import WaitingList
 from callsheet.backends.system import linux, processes
-from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
 from callsheet.backends.wire.frames import WireError
 from callsheet.backends.wire.messages import (
@@ -50,36 +50,33 @@ if TYPE_CHECKING:
 class Agent:
     """Serves until its link closes, or its watchdog or the watchdog's parent dies. Then it kills all."""
 
-    def __init__(self, config: AgentConfig, watchdog_pipe: int) -> None:
-        """`watchdog_pipe` becomes readable when the watchdog dies."""
-        linux.adopt_orphans()
-        processes.keep_spare_descriptor()
-        os.chdir("/")  # so as not to keep the application's first directory busy
-        os.dup(config.link)  # held until exit: the application takes the link's end to mean that all is dead
+    def __init__(self, config: AgentConfig, machine: Machine) -> None:
         self._host = config.host
+        self._parent = config.parent
         self._serving = True
-        self._reactor = Reactor()
+        self._reactor = machine.reactor
         sock = socket.socket(fileno=config.link)
         self._link = Channel(self._reactor, sock, config.settings.frame_bytes, self._on_messages, self._quit)
-        self._shared = Shared(self._reactor, self._link, config)
+        self._shared = Shared(machine, self._link, config)
         self._pool = Pool(self._shared)
         self._waiting_list = WaitingList(self._shared, self._pool)
         self._core_queues: dict[Hashable, CoreQueue] = {}
         self._gauges = Gauges()
         self._ports = Ports(self._shared)
         self._job_end = JobEnd(self._shared, self._pool, self._core_queues, config.grace)
+        self._link.send(Greeting())
+
+    def serve(self, watchdog_pipe: int) -> None:
+        """`watchdog_pipe` becomes readable when the watchdog dies."""
         self._quit_when_readable(watchdog_pipe)
         try:
             # The link alone would stay open in any fork of the application.
-            self._quit_when_readable(linux.open_pidfd(config.parent))
+            self._quit_when_readable(linux.open_pidfd(self._parent))
         except ProcessLookupError:
             self._serving = False
         except OSError as error:
             os.write(2, f"The agent relies on its link alone, since pidfd_open failed: {error}\n".encode())
-
-    def serve(self) -> None:
         try:
-            self._link.send(Greeting())
             job_end = self._job_end
             while self._serving:
                 if job_end.has_news:

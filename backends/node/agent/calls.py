@@ -6,7 +6,6 @@ die.
 """
 
 import signal
-import time
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
@@ -60,6 +59,7 @@ class ServiceCalls:
         self._tickets = tickets
         self._link = link
         self._defer: Callable[[Callable[[], None]], None] = reactor.defer
+        self._now = reactor.now
         self._waiting: deque[StartCall] = deque()  # the worker has not been given these
         self._given: deque[StartCall] = deque()  # it has, and has not been heard to start them
         self._running: dict[int, StartCall] = {}
@@ -191,7 +191,7 @@ class ServiceCalls:
 
     def _report_starts(self) -> None:
         for launch_id in self._running.keys() - self._began.keys():
-            self._began[launch_id] = time.monotonic()
+            self._began[launch_id] = self._now()
             self._link.send(Started(launch_id, self.key.rank))
 
 

@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
@@ -49,8 +49,12 @@ class _Pipe(NamedTuple):
 def fork_worker(
     resolved: ResolvedSetup, inheritance: Inheritance
 ) -> tuple[int, socket.socket, AgentDescriptors]:
-    """Return the new worker's process id, the socket to it, and the agent's other descriptors for it."""
     worker.runner_for(resolved)  # imported once here, and not in every worker
+    return connect_worker(lambda descriptors: _fork(descriptors, resolved, inheritance))
+
+
+def connect_worker(start: Callable[[WorkerDescriptors], int]) -> tuple[int, socket.socket, AgentDescriptors]:
+    """Return the new worker's process id, the socket to it, and the agent's other descriptors for it."""
     # The agent closes what is the worker's in any case, and its own too if something fails.
     with ExitStack() as workers, ExitStack() as agents:
 
@@ -74,17 +78,21 @@ def fork_worker(
         descriptors = WorkerDescriptors(
             workers_socket.fileno(), tickets.read, questions.read, *writing, *reading, journal
         )
-        # Blocked until the child has handlers of its own, or it would ring the agent's wakeup pipe.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            pid = os.fork()
-            if pid == 0:
-                _become_worker(descriptors, resolved, inheritance)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        pid = start(descriptors)
         agents.pop_all()
     kept = AgentDescriptors(tickets.read, tickets.write, questions.write, *reading, journal)
     return pid, agents_socket, kept
+
+
+def _fork(descriptors: WorkerDescriptors, resolved: ResolvedSetup, inheritance: Inheritance) -> int:
+    # Blocked until the child has handlers of its own, or it would ring the agent's wakeup pipe.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if (pid := os.fork()) == 0:
+            _become_worker(descriptors, resolved, inheritance)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pid
 
 
 def _become_worker(

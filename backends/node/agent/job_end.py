@@ -7,8 +7,6 @@ waits for the application, which may be busy or already dead, while the batch sy
 """
 
 import os
-import signal
-import time
 from collections.abc import Callable, Hashable, Mapping
 
 from callsheet.backends.node.agent.core_queue import CoreQueue
@@ -30,7 +28,7 @@ class JobEnd:
         self._grace_ends = 0.0
         self.has_news = False
         """Set by the signal. `note_signal` must then come before anything else is sent."""
-        signal.signal(signal.SIGTERM, self._on_sigterm)
+        shared.machine.on_sigterm(self._on_sigterm)
         pool.on_death = self._on_death
 
     def note_signal(self) -> None:
@@ -64,22 +62,22 @@ class JobEnd:
         """The application has gone. Return whether ranks have grace left, after which `then` is called."""
         if self.has_news:
             self.note_signal()
-        if (left := self._grace_ends - time.monotonic()) <= 0 or not self._core_queues:
+        if (left := self._grace_ends - self._shared.reactor.now()) <= 0 or not self._core_queues:
             return False
         self.leave()
         self._shared.reactor.after(left, then)
         return True
 
     def _begin_grace(self) -> None:
-        self._grace_ends = time.monotonic() + self._grace
+        self._grace_ends = self._shared.reactor.now() + self._grace
         self._shared.reactor.after(self._grace + self._shared.settings.signal_seconds, self._forget_signal)
 
-    def _on_sigterm(self, *_: object) -> None:
+    def _on_sigterm(self) -> None:
         self.has_news = True
 
     @property
     def _is_in_grace(self) -> bool:
-        return self.has_news or time.monotonic() < self._grace_ends
+        return self.has_news or self._shared.reactor.now() < self._grace_ends
 
     def _on_death(self, worker: WorkerProcess) -> None:
         """A shell dies of the signal while its program saves, perhaps before the signal has come this far."""

@@ -5,18 +5,13 @@ process has been reaped, so a worker that the pool has not called dead can be si
 """
 
 import itertools
-import os
-import select
-import signal
 import time
 from collections.abc import Callable, Iterator
 
-from callsheet.backends.node.agent.memory.watch import MemoryWatch
 from callsheet.backends.node.agent.process_tree import Orphans
 from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.node.agent.worker_process import Owner, WorkerProcess
-from callsheet.backends.system import limits, processes
-from callsheet.backends.system.allocation import this_host
+from callsheet.backends.system import limits
 from callsheet.backends.wire import store
 from callsheet.backends.wire.messages import StartRank
 
@@ -27,31 +22,19 @@ _OWN_THREADS = 2  # a worker has a probe and may open a line, or else it starts 
 class Pool:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
+        self._processes = shared.machine.processes
         self._living: dict[int, WorkerProcess] = {}  # by process id
         self._idle: dict[WorkerProcess, None] = {}  # the one that has been idle longest comes first
         self._dead: list[WorkerProcess] = []  # until their descendants are dead too
-        self._orphans = Orphans()
+        self._orphans = Orphans(self._processes)
         self._making_room: set[WorkerProcess] = set()
         self._from_spare: set[WorkerProcess] = set()
         self.on_death: Callable[[WorkerProcess], None] = lambda worker: None
         """Called before the worker's orphans are looked for."""
-        self._cores = this_host("").cores
+        self._cores = shared.machine.cores
         self._most_busy = 0  # which is more than the cores if the runtime oversubscribes them
-        memory_watch = MemoryWatch(
-            shared.memory,
-            shared.reactor,
-            shared.settings,
-            self._cores,
-            lambda: self.workers,
-            self._give_up_idle,
-        )
-        shared.on_work = memory_watch.note_start
-
-        # The handler does nothing, but with one in place Python writes to the pipe, and wakes the reactor.
-        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        shared.reactor.watch(self._signals, self._on_signal)
+        shared.on_work = shared.machine.watch_memory(lambda: self.workers, self._give_up_idle)
+        shared.machine.watch_children(self._on_news_of_children)
 
     @property
     def workers(self) -> Iterator[WorkerProcess]:
@@ -88,7 +71,7 @@ class Pool:
                 spare_descriptors += max(store.most_files(settings) - len(receiver.files), 0)
             spare_processes += settings.spare_processes * count
         resolved = shared.resolve(start.setup)
-        with limits.leaving_spare(spare_descriptors, spare_processes):
+        with shared.machine.leaving_spare(spare_descriptors, spare_processes):
             worker = WorkerProcess(shared, resolved)
         self._living[worker.pid] = worker
         if from_spare:
@@ -135,12 +118,11 @@ class Pool:
             self._most_busy = busy
         return worker
 
-    def _on_signal(self) -> None:
-        os.read(self._signals, select.PIPE_BUF)
+    def _on_news_of_children(self) -> None:
         self._reap()
         # This runs too when only an orphan died, which may have been the last of some worker's.
         while not all(worker.left_nothing for worker in self._dead):
-            children = set(processes.child_ids(os.getpid()))
+            children = set(self._processes.child_ids(self._shared.machine.pid))
             if not self._reap():  # else the list may have the orphans of a worker not known to be dead
                 self._orphans.adopt(children - self._living.keys(), [worker.tree for worker in self._dead])
                 break
@@ -154,7 +136,7 @@ class Pool:
     def _reap(self) -> bool:
         """Return whether any child had died."""
         stops: dict[int, int | None] = {}
-        deaths = processes.reap(stops.__setitem__).deaths
+        deaths = self._processes.reap(stops.__setitem__).deaths
         self._orphans.forget(deaths)
         for pid, death in deaths.items():
             if worker := self._living.pop(pid, None):

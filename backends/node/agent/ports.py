@@ -9,7 +9,7 @@ workers need, no more jobs hold one than could have a worker here, and the other
 """
 
 import errno
-import socket
+from collections.abc import Callable
 
 from callsheet._model.facts import LaunchFailed
 from callsheet.backends.node.agent.shared import Shared
@@ -22,7 +22,7 @@ _DESCRIPTORS_PER_JOB = 10  # a port and one worker
 class Ports:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._holders: dict[int, socket.socket] = {}
+        self._holders: dict[int, Callable[[], None]] = {}  # what lets each port go
         self._waiting: dict[int, None] = {}  # launch ids, oldest first
 
     def reserve(self, launch_id: int) -> None:
@@ -31,8 +31,8 @@ class Ports:
 
     def release(self, launch_id: int) -> None:
         self._waiting.pop(launch_id, None)
-        if holder := self._holders.pop(launch_id, None):
-            holder.close()
+        if let_go := self._holders.pop(launch_id, None):
+            let_go()
             self._serve()
 
     def _serve(self) -> None:
@@ -45,10 +45,7 @@ class Ports:
 
     def _bind(self, launch_id: int) -> PortReserved | LaunchFailed:
         try:
-            holder = self._holders[launch_id] = socket.socket()
-            holder.bind(("", 0))
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            port, self._holders[launch_id] = self._shared.machine.hold_port()
         except OSError as error:
             return LaunchFailed(launch_id, None, f"no port could be reserved for its ranks: {error}")
-        _, port = holder.getsockname()
         return PortReserved(launch_id, port)

@@ -9,7 +9,6 @@ import marshal
 import os
 import pickle
 import re
-import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -96,7 +95,7 @@ class ProbeReader:
         """The rank may be holding the GIL, and then only a signal handler in C can see its stack."""
         self._dump = b""
         set_aside = _GIL_TIMEOUTS_SET_ASIDE * self._settings.gil_timeout
-        self._give_up_at = time.monotonic() + self._settings.stack_timeout - set_aside
+        self._give_up_at = self._reactor.now() + self._settings.stack_timeout - set_aside
         self._timer = self._reactor.after(self._settings.gil_timeout, self._reply_with_dump)
         if self.pid is not None:
             self._tree.signal_member(self.pid, probe.DUMP_SIGNAL)
@@ -105,7 +104,7 @@ class ProbeReader:
         """On a busy machine the dump may be late, or show that the probe is at work on a better answer."""
         threads = _THREAD.split(decode(self._dump))
         at_work = any(probe.THREAD_FUNCTION in each and len(_FRAME.findall(each)) > 1 for each in threads)
-        if (at_work or not self.dump()) and time.monotonic() < self._give_up_at:
+        if (at_work or not self.dump()) and self._reactor.now() < self._give_up_at:
             self._timer = self._reactor.after(self._settings.gil_timeout, self._reply_with_dump)
         else:
             self._reply(self.dump(), self.uncaught)

@@ -5,16 +5,16 @@ were. So each tree remembers the processes that it has signalled, and an orphan 
 every worker that has just died.
 """
 
-import os
 import signal
 from collections.abc import Collection, Iterable, Set
 
-from callsheet.backends.system import processes
-from callsheet.backends.system.processes import Process
+from callsheet.backends.node.agent.machine import Processes
+from callsheet.backends.system.processes import Process, one_scan
 
 
 class ProcessTree:
-    def __init__(self, worker: int, is_program: bool) -> None:
+    def __init__(self, processes: Processes, worker: int, is_program: bool) -> None:
+        self._processes = processes
         self.worker = worker
         self.is_program = is_program
         self.has_worker = True
@@ -35,7 +35,7 @@ class ProcessTree:
         # A command's worker must outlive the command, to say how it ended.
         if number == signal.SIGKILL or not self.is_program:
             self.signal_worker(number)
-        processes.send_signal(below, number)
+        self._processes.send_signal(below, number)
 
     def spare(self) -> None:
         """Someone else has asked them all to stop. If the worker dies of that, the rest keep their grace."""
@@ -53,33 +53,34 @@ class ProcessTree:
 
     def signal_worker(self, number: int) -> None:
         if self.has_worker:
-            os.kill(self.worker, number)
+            self._processes.signal_child(self.worker, number)
 
     def signal_member(self, pid: int, number: int) -> None:
         """Signal one process, unless it has ended. Its id may then be a stranger's."""
         if pid == self.worker:
             self.signal_worker(number)
         else:
-            processes.send_signal([process for process in self._below() if process.pid == pid], number)
+            self._processes.send_signal([process for process in self._below() if process.pid == pid], number)
 
     def end_below(self, python: int | None, last_signal: int) -> None:
         """Keep all below the worker from running on. A Python among them writes its stack, and then dies."""
         below = self._below()
         writers = [process for process in below if process.pid == python]
-        processes.send_signal(writers, last_signal)
+        self._processes.send_signal(writers, last_signal)
         # A shell that died now would take its Python with it, before that had written anything.
         others = [process for process in below if process.pid != python]
-        processes.send_signal(others, signal.SIGSTOP if writers else signal.SIGKILL)
+        self._processes.send_signal(others, signal.SIGSTOP if writers else signal.SIGKILL)
 
     def _below(self) -> dict[Process, None]:
-        found = processes.descendants(self.worker) if self.has_worker else ()
+        found = self._processes.descendants(self.worker) if self.has_worker else ()
         return dict.fromkeys([*found, *self.remains])
 
 
 class Orphans:
     """The agent's children that are not workers. Each is looked at once, however many deaths follow."""
 
-    def __init__(self) -> None:
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
         self._by_id: dict[int, Process] = {}
         self._living: set[Process] = set()
 
@@ -92,7 +93,7 @@ class Orphans:
 
     def adopt(self, pids: Set[int], dead: Collection[ProcessTree]) -> None:
         """Kill those that are new, unless they have the rest of a grace period."""
-        new = set(processes.identify(pids - self._by_id.keys()))
+        new = set(self._processes.identify(pids - self._by_id.keys()))
         if not new:
             return
         self._by_id.update((orphan.pid, orphan) for orphan in new)
@@ -104,6 +105,6 @@ class Orphans:
                 tree.remains |= strangers
                 if tree.spares_strangers:
                     spared |= strangers
-        with processes.one_scan():
+        with one_scan():
             for orphan in new - spared:
-                processes.kill_tree(orphan)
+                self._processes.kill_tree(orphan)

@@ -4,7 +4,6 @@ It lies below the core queues, the pool and the workers, so that none of them ne
 """
 
 import os
-import resource
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,10 @@ from callsheet._model.facts import Shortage
 from callsheet._model.requests import ModuleText
 from callsheet._model.serving import CallsOf
 from callsheet.backends.node.agent.calls import ServiceCalls
-from callsheet.backends.node.agent.memory.host import HostMemory
+from callsheet.backends.node.agent.machine import Machine
 from callsheet.backends.node.worker.descriptors import Inheritance
 from callsheet.backends.node.worker.setup import setup_resolver
 from callsheet.backends.system import limits
-from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
 from callsheet.backends.wire.messages import AgentConfig, StartRank
 
@@ -25,10 +23,11 @@ if TYPE_CHECKING:
 
 
 class Shared:
-    def __init__(self, reactor: Reactor, link: Channel, config: AgentConfig) -> None:
+    def __init__(self, machine: Machine, link: Channel, config: AgentConfig) -> None:
         settings = config.settings
         self._host = config.host
-        self.reactor = reactor
+        self.machine = machine
+        self.reactor = machine.reactor
         self.link = link
         """To the application."""
         self.settings = settings
@@ -53,14 +52,10 @@ class Shared:
 
         host_env = dict(os.environ) if config.remote else None
         self.resolve = setup_resolver(host_env)
-        self.memory = HostMemory(settings)
+        self.memory = machine.memory
         self.on_work: Callable[[bool], None] = lambda is_measured: None
         """To be called when a worker that had no ranks is given some."""
-
-        # A worker takes ten of the agent's descriptors. Tasks get the usual limit back.
-        usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self.inheritance = Inheritance(settings, host_env, (usual, most), os.getpid())
+        self.inheritance = Inheritance(settings, host_env, machine.descriptor_limits, machine.pid)
 
     @property
     def is_behind(self) -> bool:

@@ -15,7 +15,6 @@ are given back to the application, which frees their cores and sends them again.
 
 import itertools
 import math
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from errno import EMFILE
@@ -117,7 +116,7 @@ class WaitingList:
     def _serve(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        until = time.monotonic() + self._shared.settings.turn_seconds
+        until = self._shared.reactor.now() + self._shared.settings.turn_seconds
         while self._order:
             _, _, request = self._order[0]
             if self._requests.get(request.launch_id) is not request:
@@ -126,7 +125,7 @@ class WaitingList:
                 self._standing_since, self._gave_back = None, False
                 for asker in self._remove(request):
                     asker.begin()
-            elif time.monotonic() > until:
+            elif self._shared.reactor.now() > until:
                 self._serve_after(0)
                 return
             elif not self._find_worker(request):
@@ -154,7 +153,7 @@ class WaitingList:
         return False
 
     def _end_standstill(self, request: _Request, standstill: Standstill, error: OSError) -> bool:
-        now, timeout = time.monotonic(), self._shared.settings.room_timeout
+        now, timeout = self._shared.reactor.now(), self._shared.settings.room_timeout
         if self._standing_since is None or now - self._last_look > timeout:  # or the agent was suspended
             self._standing_since = now
         self._last_look = now

@@ -65,12 +65,14 @@ def _become_agent(pickled_config: str, watchdog_pipe: int, held_open: int) -> No
         linux.signal_at_parent_death(signal.SIGCONT)  # so that even if it is stopped, it sees the pipe close
         # Only after the fork, so that the watchdog stays too small for the kernel to pick it for a kill.
         from callsheet.backends.node.agent.agent import Agent
+        from callsheet.backends.node.agent.machine import Machine
 
         config = pickle.loads(bytes.fromhex(pickled_config))
         os.set_inheritable(config.link, False)
         gc.freeze()
         gc.enable()
-        Agent(config, watchdog_pipe).serve()
+        os.dup(config.link)  # held until exit: the application takes the link's end to mean that all is dead
+        Agent(config, Machine(config.settings)).serve(watchdog_pipe)
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)

@@ -5,7 +5,6 @@ grows, so this keeps how far it has heard, and passes on only what lies beyond.
 """
 
 import socket
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -81,7 +80,7 @@ class WorkerChannel:
                 self.send(PipesDrained())
             else:
                 self._listener.on_request(message)
-        self._last_read = time.monotonic()
+        self._last_read = self._reactor.now()
         if not self._look_due:
             self._look_due = True
             self._reactor.after(self._silence_limit, self._look)
@@ -91,7 +90,7 @@ class WorkerChannel:
 
         A worker notes without sending only just after it last sent, so one look after that finds all.
         """
-        left = self._last_read + self._silence_limit - time.monotonic()
+        left = self._last_read + self._silence_limit - self._reactor.now()
         if left > 0:
             self._reactor.after(left, self._look)
             return

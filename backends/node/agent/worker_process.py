@@ -14,7 +14,6 @@ The result of one that exits is held until the pool has seen the worker and all 
 import errno
 import os
 import signal
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -38,7 +37,6 @@ from callsheet._model.requests import make
 from callsheet._model.serving import CallsOf
 from callsheet._model.settings import KIB
 from callsheet.backends.node.agent.calls import ServiceCalls
-from callsheet.backends.node.agent.fork import fork_worker
 from callsheet.backends.node.agent.memory.worker import WorkerMemory
 from callsheet.backends.node.agent.probe_reader import ProbeReader
 from callsheet.backends.node.agent.process_tree import ProcessTree
@@ -104,8 +102,8 @@ class WorkerProcess:
         self._shared = shared
         self._link = shared.link
         self._resolved = resolved  # of the rank that it was made for
-        self.pid, sock, self._descriptors = fork_worker(resolved, shared.inheritance)
-        self.tree = ProcessTree(self.pid, resolved.setup.is_program)
+        self.pid, sock, self._descriptors = shared.machine.start_worker(resolved, shared.inheritance)
+        self.tree = ProcessTree(shared.machine.processes, self.pid, resolved.setup.is_program)
         self.watch = WorkerWatch(reactor, settings, self)
         self.fresh = resolved.setup.fresh
         self.memory = WorkerMemory(shared.memory, self.pid, resolved.setup)
@@ -338,7 +336,7 @@ class WorkerProcess:
 
     def died(self, death: Death) -> None:
         self._step_life(LifeEvent.DIE)
-        self._death, self._died_at = death, time.monotonic()
+        self._death, self._died_at = death, self._shared.reactor.now()
         self.tree.has_worker = False
         self._channel.catch_up()
         self.watch.close()
@@ -399,7 +397,7 @@ class WorkerProcess:
                 if self._activity is not _IDLE or self._probe.in_use:
                     self._forget_rank()
         if phase in _EVENT_OF_PHASE and self._step_activity(_EVENT_OF_PHASE[phase]):
-            self._began = time.monotonic()
+            self._began = self._shared.reactor.now()
             self._shared.reactor.defer(self._report_start)  # unless its end, which implies it, comes first
         if self._delayed_signals:
             self._send_signals()
@@ -512,7 +510,7 @@ class WorkerProcess:
         """Hashing its inputs may take minutes, and until then nothing of the rank needs a grace period."""
         if self._activity is not Activity.CLAIMED or self._current.files is None or self._death is not None:
             return False
-        return self._runs_functions or not processes.child_ids(self.pid)
+        return self._runs_functions or not self._shared.machine.processes.child_ids(self.pid)
 
     # What it is sent, and what the application is told
 

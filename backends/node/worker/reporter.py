@@ -6,7 +6,7 @@ sent at once, unless the next task is likely to be brief. Then it gathers for `S
 
 import socket
 import time
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 
 from callsheet._model.requests import make
 from callsheet.backends.node.worker.journal import Journal
@@ -19,9 +19,17 @@ _LEAST_EARLY_BATCH = 128
 
 
 class Reporter:
-    def __init__(self, sock: socket.socket, journal: int, batch_seconds: float, queue: Sized) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        journal: int,
+        batch_seconds: float,
+        queue: Sized,
+        now: Callable[[], float] = time.monotonic,
+    ) -> None:
         """`queue` holds the ranks that wait in this worker."""
         self._socket = sock
+        self._now = now
         self._journal = Journal(journal)
         self._batch_seconds = batch_seconds
         self._queue = queue
@@ -44,13 +52,13 @@ class Reporter:
         # in time. The new phase stays behind: the rank's end will probably make it needless to send.
         noted = self._noted
         refill_due = noted > _LEAST_EARLY_BATCH and 2 * noted > len(self._queue)
-        if refill_due or time.monotonic() >= self._send_by:
+        if refill_due or self._now() >= self._send_by:
             self.send()
             noted = 0
         self.phase = phase
         unsent = self._unsent
         # The agent looks in the journal once, soon after `_send_by`, so the time is checked after writing.
-        if self._journal.note(self._sent + noted, unsent[noted:], phase) and time.monotonic() < self._send_by:
+        if self._journal.note(self._sent + noted, unsent[noted:], phase) and self._now() < self._send_by:
             self._noted = len(unsent)
         else:
             self.send()
@@ -72,7 +80,7 @@ class Reporter:
         """Send the news, if there is any. `requests` follow it, and need a rank to be under way."""
         if not self._unsent and self.phase == NOT_BEGUN:
             return
-        self._send_by = time.monotonic() + self._batch_seconds
+        self._send_by = self._now() + self._batch_seconds
         report = make(Report, (self._sent, self._unsent, self.phase))
         send_blocking(self._socket, [report, *requests])
         self._sent += len(self._unsent)

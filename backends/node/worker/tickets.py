@@ -24,7 +24,7 @@ MOST_TICKETS = select.PIPE_BUF // TICKET.size
 
 
 class TicketIssuer:
-    """The agent's side. The worker's is one `os.read`."""
+    """The agent's side."""
 
     def __init__(self, reading: int, writing: int) -> None:
         self._reading = reading
@@ -39,3 +39,24 @@ class TicketIssuer:
     def withdraw(self) -> int:
         """Take back the tickets that the worker has not drawn, which are the newest, and count them."""
         return len(read_available(self._reading)) // TICKET.size
+
+
+class TicketHolder:
+    """The worker's side."""
+
+    def __init__(self, reading: int) -> None:
+        self._reading = reading
+        self._number = -1  # of the rank in hand
+        self._ticket = (
+            -1
+        )  # the last one drawn; it is ahead of the number if the agent took back those between
+
+    def claim_next(self) -> bool:
+        """Return whether the next of the ranks that have arrived may start."""
+        self._number += 1
+        if self._ticket < self._number:
+            try:
+                (self._ticket,) = TICKET.unpack(os.read(self._reading, TICKET.size))
+            except BlockingIOError:
+                return False  # the agent took it back
+        return self._ticket == self._number

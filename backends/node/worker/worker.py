@@ -18,6 +18,7 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
+from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.functions import FunctionRunner
 from callsheet.backends.node.worker.garbage import SECONDS_BETWEEN_LOOKS, Garbage
@@ -26,7 +27,7 @@ from callsheet.backends.node.worker.intake import Intake
 from callsheet.backends.node.worker.meter import NOT_MEASURED, Meter
 from callsheet.backends.node.worker.reporter import Reporter
 from callsheet.backends.node.worker.setup import ResolvedSetup, setup_resolver
-from callsheet.backends.node.worker.tickets import TICKET
+from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.system import linux, processes
 from callsheet.backends.wire import parcels
 from callsheet.backends.wire.frames import Receiver
@@ -66,7 +67,9 @@ def serve(descriptors: WorkerDescriptors, resolved: ResolvedSetup, inheritance: 
         os.sched_setaffinity(0, resolved.setup.slot.cpus)
     linux.volunteer_for_memory_kills()
     sys.argv[1:] = []
-    _Worker(descriptors, resolved, inheritance).work()
+    worker = Worker(descriptors, resolved, inheritance)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # they were blocked for the fork
+    worker.work()
     # An ordinary exit would wait for the task's threads, and unwind into the agent that this is a fork of.
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
@@ -86,7 +89,11 @@ def runner_for(resolved: ResolvedSetup) -> "type[FunctionRunner | ProgramRunner]
     return ProgramRunner
 
 
-class _Worker:
+class Worker:
+    """The race explorer runs this loop too, with a clock and a runner of its own."""
+
+    _now = staticmethod(time.monotonic)
+
     def __init__(
         self, descriptors: WorkerDescriptors, resolved: ResolvedSetup, inheritance: Inheritance
     ) -> None:
@@ -101,9 +108,9 @@ class _Worker:
             descriptors.unread_answers,
             descriptors.unread_faults,
         )
-        self._tickets = descriptors.tickets
+        self._tickets = TicketHolder(descriptors.tickets)
         self._queue: deque[StartRank] = deque()
-        self._reporter = Reporter(sock, descriptors.journal, settings.batch_seconds, self._queue)
+        self._reporter = Reporter(sock, descriptors.journal, settings.batch_seconds, self._queue, self._now)
         self._meter = Meter()
 
         self._resolve = setup_resolver(inheritance.host_env)
@@ -117,31 +124,28 @@ class _Worker:
         self._brief_work: object = None  # what the last rank ran, if it was brief
         self._streak = 0  # how many ranks in a row have run that
 
-        self._runner = runner_for(resolved)(descriptors, resolved, settings, self._reporter.enter)
-        if isinstance(self._runner, FunctionRunner):
-            intake = Intake(self._queue, self._listen, self._tickets, self._unread)
-            self._runner.connect(Uplink(self._reporter, settings, resolved.env), intake)
+        self._runner = self._make_runner(descriptors, resolved, settings)
         stays = not (self._runs_programs or resolved.setup.fresh)
         self._garbage = Garbage(settings.garbage_bytes) if stays else None
         self._until_look = 0.0  # at its size, in seconds of running time
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # they were blocked for the fork
+
+    def _make_runner(
+        self, descriptors: WorkerDescriptors, resolved: ResolvedSetup, settings: Settings
+    ) -> "FunctionRunner | ProgramRunner":
+        runner = runner_for(resolved)(descriptors, resolved, settings, self._reporter.enter)
+        if isinstance(runner, FunctionRunner):
+            intake = Intake(self._queue, self._listen, descriptors.tickets, self._unread)
+            runner.connect(Uplink(self._reporter, settings, resolved.env), intake)
+        return runner
 
     def work(self) -> None:
-        number = -1  # of the rank in hand
-        ticket = -1  # the last one drawn; it is ahead of `number` if the agent took back those between
         try:
             while True:
                 while not self._queue:
                     self._reporter.send()
                     self._listen()
                 start = self._queue.popleft()
-                number += 1
-                if ticket < number:
-                    try:
-                        (ticket,) = TICKET.unpack(os.read(self._tickets, TICKET.size))
-                    except BlockingIOError:
-                        continue  # the agent took it back
-                if ticket == number and not self._run(start):
+                if self._tickets.claim_next() and not self._run(start):
                     self._reporter.send()
                     return
                 del start  # a large argument is not kept while waiting for the next
@@ -164,7 +168,7 @@ class _Worker:
             return False  # the agent gives this rank, which has not started, to another worker
         self._streak += 1
 
-        began = time.monotonic()
+        began = self._now()
         ended, exit_code, payload, failed = runner.run(start, self._resolved)
         seconds = ended - began
 
@@ -214,10 +218,7 @@ class _Worker:
     def _listen(self) -> bool:
         """Queue the ranks that arrive next, and return whether `PipesDrained` came."""
         drained = False
-        if parcels.unswept and not self._incoming.poll(self._sweep_milliseconds):
-            parcels.sweep()
-        # Asleep in `recv`, it would also be woken, for nothing, when the agent reads what it last sent.
-        self._incoming.poll()
+        self._wait_for_input()
         for message in self._receiver.receive():
             if type(message) is StartRank:
                 self._queue.append(message)
@@ -229,6 +230,12 @@ class _Worker:
             else:  # it is for a service, which has taken over the queue
                 self._queue.append(message)
         return drained
+
+    def _wait_for_input(self) -> None:
+        if parcels.unswept and not self._incoming.poll(self._sweep_milliseconds):
+            parcels.sweep()
+        # Asleep in `recv`, it would also be woken, for nothing, when the agent reads what it last sent.
+        self._incoming.poll()
 
 
 def _poller(*fds: int) -> "select.poll":

@@ -31,6 +31,9 @@ class Call:
         """After an interruption: whether that came in a wait, and so cut no work short."""
         self.loop = asyncio_loop() or trio_token()
 
+    def new_event(self) -> "Event":
+        return Event()
+
 
 class _Thread(threading.local):
     call: Call | None = None

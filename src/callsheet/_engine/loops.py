@@ -35,8 +35,8 @@ class Flag:
     def __init__(self) -> None:
         self._thread: int | None = get_ident()
         self._loop = loop = asyncio_loop()
-        if this_thread.call is not None and blocking.is_blocking():
-            event = blocking.Event()
+        if (call := this_thread.call) is not None and blocking.is_blocking():
+            event = call.new_event()
             self._thread = self._loop = None
             self._call_soon: Callable[[Any], object] = lambda _: event.set()
             self.wait = lambda: event

@@ -40,7 +40,7 @@ from callsheet.backends.node.worker.service.loops import Loop
 from callsheet.backends.node.worker.service.output import CallOutput
 from callsheet.backends.node.worker.service.script_globals import ScriptGlobals
 from callsheet.backends.node.worker.service.threads import ThreadModes, start_thread
-from callsheet.backends.node.worker.tickets import TICKET
+from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.wire import payloads
 from callsheet.backends.wire.messages import SERVING, STARTED, InterruptCall, Setup, ShowCall, StartCall
 
@@ -76,7 +76,7 @@ class ServiceHost:
         """Held by the thread that waits for the next call. It guards the rest of these."""
         self._threads = 1
         self._busy_threads: set[int] = set()
-        self._number = self._ticket = -1  # as in the worker's own loop
+        self._tickets = TicketHolder(intake.tickets)
         self._stopping = False
 
     def run(self, build: Callable[[], Any], factory: object) -> None:
@@ -237,13 +237,7 @@ class ServiceHost:
             if type(start) is not StartCall:
                 self._stopping = True
                 return None
-            self._number += 1
-            if self._ticket < self._number:
-                try:
-                    (self._ticket,) = TICKET.unpack(os.read(self._intake.tickets, TICKET.size))
-                except BlockingIOError:
-                    continue  # the agent took it back
-            if self._ticket == self._number:
+            if self._tickets.claim_next():
                 return start
 
     def _begin(self, start: StartCall) -> Call:

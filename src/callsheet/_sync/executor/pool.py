@@ -196,9 +196,12 @@ class Pool(Observer):
         answered = self._canceler.waiting[question] = threading.Event()
         try:
             if self.withdraw(futures, question) and not self._stopped.is_set():
-                answered.wait(self._runtime._settings.call_timeout)
+                self._wait_for(answered)
         finally:
             del self._canceler.waiting[question]
+
+    def _wait_for(self, answered: threading.Event) -> None:
+        answered.wait(self._runtime._settings.call_timeout)
 
     def call_back(self, callback: Callable[[Any], object], future: Future[Any]) -> None:
         if threading.current_thread() is self._loop.thread:
