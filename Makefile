@@ -6,7 +6,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Tests start hundreds of interpreters, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-dragon test-core test-all lint explore soak bench bytecode
+.PHONY: demo test test-dragon test-core test-all lint explore mutants soak bench bytecode
 
 demo: $(VENV)/.has-base
 	$(BIN)/python examples/ensemble.py
@@ -32,6 +32,9 @@ lint: $(VENV)/.has-dev $(VENV)/.has-lint
 
 explore: $(VENV)/.has-testing bytecode
 	$(BIN)/python tests/testing/explore_long.py
+
+mutants: $(VENV)/.has-mutants bytecode
+	$(BIN)/python tests/testing/mutants.py $(MUTANTS)
 
 soak: $(VENV)/.has-base bytecode
 	$(BIN)/python tests/soak.py

@@ -7,10 +7,12 @@ once all other tasks had ended. The jobs that overtake may together hold no more
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
+from heapq import heapify, heappop, heappush
 
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Host, cores_of
 from callsheet.actors.submitter.bookings import Bookings
+from callsheet.actors.submitter.groups import Heads
 from callsheet.actors.submitter.holders import Holders
 from callsheet.actors.submitter.queues import Entry, JobQueue, Waiting
 
@@ -29,7 +31,7 @@ class Backfill:
     def start_beside(
         self,
         first: JobQueue,
-        later: list[tuple[Entry, JobQueue]],
+        later: Heads,
         claimed: set[str],
         start: Callable[[Entry, JobQueue, set[str], int], Launch | None],
     ) -> None:
@@ -41,25 +43,28 @@ class Backfill:
                 used[slot.host] += slot.cores
         spare = self._spare_beside(first, dict.fromkeys(self._bookings.free, sys.maxsize))
         claimed.update(first.extras)
-        for _, queue in later:
-            cores = cores_of(queue.demand)
-            while queue.size and claimed.isdisjoint(queue.extras):
-                roomy = {name for name, left in spare.items() if left - used[name] >= cores}
-                if cores and not roomy:
-                    break
+        heapify(later)
+        while later:  # a job at a time, so that these keep their own order too
+            entry, queue = heappop(later)
+            cores, started = cores_of(queue.demand), None
+            roomy = {name for name, left in spare.items() if left - used[name] >= cores}
+            if claimed.isdisjoint(queue.extras) and (roomy or not cores):
                 reserved = waiting.reserved_against(queue)
                 if cores:
                     reserved = reserved | {host.name for host in self._hosts if host.name not in roomy}
-                if not (started := start(queue.first(), queue, reserved, _NO_CORE_QUEUE)):
-                    break
-                queue.pop()
-                if cores:
-                    self.launches[started.attempt] = started
-                    for slot in started.slots:
-                        used[slot.host] += slot.cores
-            if queue.size:
+                started = start(queue.first(), queue, reserved, _NO_CORE_QUEUE)
+            if started is None:
                 spare = self._spare_beside(queue, spare)
                 claimed.update(queue.extras)
+                continue
+            queue.pop()
+            if cores:
+                self.launches[started.attempt] = started
+                for slot in started.slots:
+                    used[slot.host] += slot.cores
+            if queue.size:
+                *rank_of_group, _, _, _ = entry
+                heappush(later, ((*rank_of_group, *queue.first()), queue))
             else:
                 waiting.remove(queue)
 

@@ -124,7 +124,7 @@ class Bookings:
             slots = self._place_anywhere(demand, reserved)
         else:
             slots = place(demand, self._up, _Excluding(self.free, reserved))
-        if slots is None and len(demand) > 1:
+        if slots is None and _has_unlike_ranks(demand):
             # Whether unlike ranks fit can depend on the order in which hosts are tried, and `free` keeps
             # changing its order. `spawn` accepted the job for the original order, so try that as well.
             slots = place(demand, self._up, _Excluding(self._hosts, reserved | self._down))
@@ -140,7 +140,7 @@ class Bookings:
             self._up.keys() - left_out, key=lambda name: (self.coreless[name], self._positions[name])
         )
         slots = place(demand, self._up, hosts)
-        if slots is None and len(demand) > 1:  # as in `book`
+        if slots is None and _has_unlike_ranks(demand):  # as in `book`
             slots = place(demand, self._up, _Excluding(self._hosts, left_out | self._down))
         for slot in slots or ():
             self._take(slot)
@@ -329,6 +329,11 @@ class Bookings:
             self._with_gpus[name] = None
         else:
             self._with_gpus.pop(name, None)
+
+
+def _has_unlike_ranks(demand: Demand) -> bool:
+    """With exact ids, each rank of one need asks for something else."""
+    return len(demand) > 1 or (demand[0].ranks > 1 and bool(demand[0].cpus or demand[0].gpu_ids))
 
 
 class _Excluding:

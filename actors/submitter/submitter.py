@@ -437,7 +437,7 @@ class Submitter(Actor):
             elif queue.has_unpinned_ranks:
                 if extras is None:  # it could use any host, so later jobs get only what it leaves over
                     if heads:
-                        self._backfill.start_beside(queue, sorted(heads), claimed, self._start)
+                        self._backfill.start_beside(queue, heads, claimed, self._start)
                     break
                 claimed.update(extras)
             elif extras != ():
@@ -630,7 +630,9 @@ class Submitter(Actor):
                 self._forget_answers()
         if not self._pass_due and (self._waiting.queues or self._bookings.backed_up or self._supply):
             self._request_pass()
-        if self._waiting.parked:
+        if self._waiting.parked and self._stage.most_cores:
+            self._waiting.unpark_all()  # a job on any host may have waited for that limit
+        elif self._waiting.parked:
             self._waiting.unpark([slot.host for slot in launch.slots])
         if self._loans.lenders:
             self._loans.end(launch.attempt)

@@ -7,12 +7,13 @@ does with a message, are in `statemachine/connection.py`.
 Everything here belongs to the reactor's thread, and nothing may block.
 """
 
+import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from callsheet._model.facts import Alive, HostLost, HostUp, LaunchFailed, Withdrawn
 from callsheet._model.requests import Ping, Withdraw
-from callsheet.backends.wire.messages import ReservePort, StartCall, StartRank
+from callsheet.backends.wire.messages import ReservePort, Setup, StartCall, StartRank
 from callsheet.backends.wire.mpi import OpenMpiPort
 from callsheet.statemachine.connection import CONNECTION, Connection, ConnectionEvent
 
@@ -168,7 +169,9 @@ class AgentConnection:
 
     def _refuse(self, message: object, size: int) -> None:
         """Answer in place of an agent that cannot be had, so that nothing waits for it."""
-        if isinstance(message, StartRank | StartCall | ReservePort | OpenMpiPort):
+        if isinstance(message, StartRank | StartCall):  # only that rank, since other hosts may start theirs
+            self._report(LaunchFailed(message.launch_id, _rank_of(message), self._start_error))
+        elif isinstance(message, ReservePort | OpenMpiPort):
             self._report(LaunchFailed(message.launch_id, None, self._start_error))
         elif isinstance(message, Withdraw) and isinstance(message.core_queue, int):  # a service ends anyway
             self._report(Withdrawn((), message.core_queue))
@@ -180,3 +183,10 @@ class AgentConnection:
 
     def _report(self, fact: object) -> None:
         self._pass_on(self.host, [fact])
+
+
+def _rank_of(start: StartRank | StartCall) -> int:
+    if isinstance(start, StartCall):
+        return start.calls.rank
+    setup: Setup = pickle.loads(start.setup)
+    return setup.slot.rank

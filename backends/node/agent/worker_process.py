@@ -359,15 +359,18 @@ class WorkerProcess:
             self._link.send(Exited(start.launch_id, rank, None, started=False, stopped=True))
         if self._calls is not None:
             self._shared.calls.pop(self._calls.key).end(self._died_at)
+        self.memory.close()
+        self.close_descriptors()
+        if self.owner is not None:
+            self.owner.worker_gone(list(self._ranks), start_error)
+
+    def close_descriptors(self) -> None:
         if self._line is not None:
             self._line.close()
-        self.memory.close()
         self._channel.close()
         self._pipes.stop_watching()
         for fd in self._descriptors:
             os.close(fd)
-        if self.owner is not None:
-            self.owner.worker_gone(list(self._ranks), start_error)
 
     # For its channel
 

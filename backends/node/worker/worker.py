@@ -15,8 +15,9 @@ import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
@@ -92,13 +93,13 @@ def runner_for(resolved: ResolvedSetup) -> "type[FunctionRunner | ProgramRunner]
 class Worker:
     """The race explorer runs this loop too, with a clock and a runner of its own."""
 
-    _now = staticmethod(time.monotonic)
+    _now: Callable[[], float] = staticmethod(time.monotonic)
 
     def __init__(
         self, descriptors: WorkerDescriptors, resolved: ResolvedSetup, inheritance: Inheritance
     ) -> None:
         settings = inheritance.settings
-        sock = socket.socket(fileno=descriptors.channel)
+        sock = self._socket = socket.socket(fileno=descriptors.channel)
         sock.setblocking(True)
         self._receiver = Receiver(sock, settings.frame_bytes)
         self._incoming = _poller(descriptors.channel)
@@ -109,7 +110,7 @@ class Worker:
             descriptors.unread_faults,
         )
         self._tickets = TicketHolder(descriptors.tickets)
-        self._queue: deque[StartRank] = deque()
+        self._queue: deque[Any] = deque()
         self._reporter = Reporter(sock, descriptors.journal, settings.batch_seconds, self._queue, self._now)
         self._meter = Meter()
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from callsheet._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from callsheet.testing._simulator.rules import Moment, Process
+    from callsheet.testing._simulator.rules.moments import Moment, Process, Replay
     from callsheet.testing._simulator.scenario import FAULTS, Scenario
     from callsheet.testing._simulator.search import Exploration, explore, replay
     from callsheet.testing._simulator.story import Violation
@@ -18,6 +18,7 @@ __all__ = [
     "Exploration",
     "Moment",
     "Process",
+    "Replay",
     "Scenario",
     "Violation",
     "Walk",
@@ -30,7 +31,7 @@ if not TYPE_CHECKING:
     _load, __dir__ = lazy_exports(
         globals(),
         {
-            "callsheet.testing._simulator.rules": "Moment Process",
+            "callsheet.testing._simulator.rules.moments": "Moment Process Replay",
             "callsheet.testing._simulator.scenario": "FAULTS Scenario",
             "callsheet.testing._simulator.search": "Exploration explore replay",
             "callsheet.testing._simulator.story": "Violation",

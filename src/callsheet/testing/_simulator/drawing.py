@@ -1,333 +1,287 @@
-"""What Hypothesis draws: a scenario, the faults, each channel's priority, and every choice on the way.
+"""Drawing a scenario. Each first draws the few features that it will use, and then uses those a lot.
 
-Picking the next step uniformly would almost never let one channel lag far behind the others, and most races
-need just that. So each channel has a drawn priority, which changes now and then during the run.
+If every task drew from every feature, any one combination would be too rare to meet the fault that it needs.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
 
 from callsheet._model.options import Ranks, Retry, check_options
-from callsheet._model.requests import Launch, Withdraw
-from callsheet._model.resources import Host, demand_of
+from callsheet._model.resources import Host, cores_of, demand_of
 from callsheet._model.service import Service
 from callsheet._model.serving import PORT
+from callsheet._model.settings import GIB
 from callsheet._model.tasks import Command, Description, Task
-from callsheet.actors import messages as m
 from callsheet.actors.submitter.placement import obstacle
-from callsheet.testing._simulator.scenario import FEATURES, Scenario
-from callsheet.testing._simulator.stage import Step
-from callsheet.testing._simulator.world import PARTIES, World
+from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES
+from callsheet.testing._simulator.rules.room import Room
+from callsheet.testing._simulator.scenario import FEATURES, USUAL_SETTINGS, WAYS_TO_SUBMIT, Scenario
+from callsheet.testing._simulator.schedules import SEEDS
 
-_NAMES = "abcdefg"
-_CLUSTERS = (
-    (Host("n1", 1),),
-    (Host("n1", 2),),
-    (Host("n1", 2, cpus=(0, 1), gpus=("0",)),),
-    (Host("n1", 1), Host("n2", 1)),
-    (Host("n1", 2, gpus=("0", "1")), Host("n2", 1, cpus=(0,), gpus=("0",))),
-    (Host("n1", 1), Host("n2", 2), Host("n3", 1, gpus=("0",))),
-)
-_BACKENDS: tuple[tuple[str, ...], ...] = (FEATURES, FEATURES, FEATURES, (), ("ping", "stacks"))
-_PLACEMENTS: list[dict[str, Any]] = [
-    *[{}] * 8,
-    *[{"ranks": 2}] * 3,
-    {"ranks": 1},
-    {"ranks": 3},
-    {"host": "n1"},
-    {"host": "n2"},
-    {"cores": 2},
-    {"cores": [0]},
-    {"gpus": 1},
-    {"gpus": ["0"]},
-    {"gpus": 1, "ranks": 2},
-    {"ranks": [Ranks(1, host="n2"), Ranks(1)]},
-    {"ranks": [Ranks(1), Ranks(1, gpus=1)]},
-    {"fresh": True},
-    {"host": "n1", "cores": 2},
-    {"host": "n1", "gpus": 1},
-    {"host": "n2", "gpus": 1},
-    {"ranks": [Ranks(1, host="n1"), Ranks(1, host="n2")]},
-    {"ranks": [Ranks(1, host="n1", gpus=1), Ranks(1, host="n2")]},
-    {"cores": 0},
-    {"cores": 0, "ranks": 2},
-    {"cores": 0, "gpus": 0.5},
-    {"gpus": 0.5},
-    {"gpus": 0.75},
-]
-# Tasks can wait for each other for ever only if they need what is not lent, which the above seldom do.
-_CROWDED_CLUSTER = (Host("n1", 3, cpus=(0, 1, 2), gpus=("0", "1")),)
-_CROWDED_PLACEMENTS: list[dict[str, Any]] = [
-    *[{}] * 2,
-    *[{"gpus": 1}] * 4,
-    {"gpus": 2},
-    {"gpus": 0.5, "cores": 0},
-    {"gpus": 1, "host": "n1"},
-    {"cores": [0]},
-    {"cores": 2},
-]
-# These make tasks wait while cores are free.
-_GIB = 2**30
-_SCARCE_CLUSTER = (Host("n1", 3, memory=4 * _GIB), Host("n2", 2, gpus=("0",), memory=2 * _GIB))
-_SCARCE_RESOURCES = {"licence": 2}
-_SCARCE_PLACEMENTS: list[dict[str, Any]] = [
-    *[{}] * 2,
-    {"priority": 1},
-    {"memory": _GIB, "ranks": 2},
-    {"memory": 2 * _GIB},
-    {"memory": 3 * _GIB, "priority": 1},
-    {"memory": 2 * _GIB, "gpus": 1},
-    {"memory": 2 * _GIB, "cores": 0},
-    {"resources": {"licence": 1}},
-    {"resources": {"licence": 1}, "cores": 0, "priority": -1},
-    {"resources": {"licence": 2}, "ranks": 2},
-    {"resources": {"licence": 1}, "memory": 3 * _GIB},
-]
-_LIMITS: list[dict[str, Any]] = [
-    {},
-    {},
-    {"timeout": 10},
-    {"stall_timeout": 10},
-    {"timeout": 10, "stall_timeout": 5},
-]
-_RETRIES = [None, None, Retry(1), Retry(2, on=["raised", "crashed", "timeout", "stalled", "lost", "launch"])]
-# o: an object, p: a server, c: a call, t: a task, g: a generator, S: a sub-task, C: a call from a task.
-# The first task is of the first kind.
-_STYLES = ("oc", "occcct", "occCC", "tSSt", "tS", "gtg", "ptto", "oocCCSt", "otcCCSS", "opccgtSSC")
+_NAMES = "abcdefgh"
+_RESOURCES = {"licence": 2, "seat": 1}
+_LARGE_BYTES = 2000
+_CORES = ((1,), (1,), (2,), (2,), (3,), (4,), (1, 1), (2, 1), (1, 2), (3, 2), (1, 2, 1))  # of each host
 
-_ROUTES = [(sender, receiver) for sender in PARTIES for receiver in PARTIES]
-_OWN_ACCORD = ["spawns", "starts", "is seen to run", "returns", "dies of the signal", "comes back"]
-_OWN_ACCORD += [
-    "gets ready",
-    "spawns a child",
-    "waits for a child",
-    "waits for all children",
-    "yields",
-    "streams",
-    "reads from",
-    "stops",
-    "has room in its record",
-    "joins again",
-]
-_BRIEF_TIMERS = (m.DelayExpired, m.LingerExpired)  # as likely to come first as any message
-_CHANNELS = {key: index for index, key in enumerate([*_ROUTES, *_OWN_ACCORD, *_BRIEF_TIMERS])}
-_BEGINNINGS = ("starts", "spawns a child", "waits for a child", "yields")
-_PICKS = 384
-_TIMERS, _STALE_TIMERS = "timers", "stale timers"
-_OPENING_ODDS = 128
-_TIMES_IN_DRAW = {"cancel": 3, "late": 3, "timeout": 3, "raise": 2, "crash": 2, "slow": 3, "output": 2}
-# These are nearly always possible, and at full weight would end most runs before they got anywhere.
-_WEIGHTS = {
-    "shutdown": 1,
-    "host_loss": 1,
-    "silence": 1,
-    "stacks": 1,
-    "blocked_call": 1,
-    "cancel": 3,
-    "cancel_without_grace": 1,
-    "forward": 1,
-    "backend_error": 2,
-    "late": 4,
-    "duplicate": 2,
+# What a task may ask for, by feature.
+_OPTIONS: dict[str, list[dict[str, Any]]] = {
+    "ranks": [
+        *({"ranks": count} for count in (1, 2, 2, 2, 3)),
+        {"ranks": [Ranks(1, env={"ROLE": "lead"}, cwd="/lead"), Ranks(1)]},
+        {"ranks": [Ranks(1), Ranks(1, cores=2)]},
+    ],
+    "pins": [
+        *({"host": host} for host in ("n1", "n1", "n2")),
+        {"ranks": [Ranks(1), Ranks(1, host="n2")]},
+        {"ranks": [Ranks(1, host="n1"), Ranks(1, host="n2")]},
+    ],
+    "cores": [{"cores": 2}, {"cores": 2}, {"cores": 3}, {"fresh": True}],
+    "no cores": [{"cores": 0}],
+    "cpus": [{"cores": [0]}, {"cores": [1]}, {"cores": [0, 1]}, {"cores": [0, 1], "ranks": 2}],
+    "gpus": [
+        *({"gpus": gpus} for gpus in (1, 1, 1, 2, 0, ["0"], 0.5, 0.5, 0.75, 0.25)),
+        {"gpus": ["1", "0"], "ranks": 2},
+        {"ranks": [Ranks(1), Ranks(1, gpus=1)]},
+        {"ranks": [Ranks(1, gpus=1), Ranks(1, gpus=["0"])]},
+    ],
+    "memory": [{"memory": count * GIB} for count in (1, 2, 2, 3)],
+    "resources": [
+        {"resources": each} for each in ({"licence": 1}, {"licence": 2}, {"seat": 1, "licence": 1})
+    ],
+    "priority": [{"priority": each} for each in (1, -1, 2, 0.5)],
+    "timeouts": [
+        {"timeout": 10},
+        {"timeout": 10},
+        {"stall_timeout": 10},
+        {"timeout": 10, "stall_timeout": 5},
+    ],
+    "retries": [
+        {"retry": Retry(1)},
+        {"retry": Retry(1, delay=2)},
+        {
+            "retry": Retry(
+                2, on=["raised", "crashed", "timeout", "stalled", "lost", "launch", "output"], scale=2
+            )
+        },
+    ],
+    "files": [{"outputs": ["out"]}, {"outputs": ["out"]}, {"inputs": ["in"]}],
+    "mpi": [{"mpi": True, "ranks": 2}],
+    "large": [{"args": [bytes(_LARGE_BYTES)]}],
 }
-_LEAST_POOL = 16
+# The odds of each feature. Those that are not in `_OPTIONS` shape the scenario as a whole.
+_ODDS = {
+    **dict.fromkeys(("ranks", "timeouts", "retries", "commands", "after"), 0.35),
+    **dict.fromkeys(("pins", "cores", "gpus", "objects", "children", "tight settings"), 0.25),
+    **dict.fromkeys(("memory", "resources", "priority", "generators", "elastic", "cold"), 0.17),
+    **dict.fromkeys(("no cores", "files", "servers", "keys", "other way", "plain backend"), 0.12),
+    **dict.fromkeys(("cpus", "mpi", "large", "agent"), 0.08),
+}
+_NEED_AGENTS = {"objects", "servers", "children", "generators", "elastic", "agent"}
+# The features of a user's backend that each needs.
+_NEEDS = {
+    "ranks": "ranks",
+    "cpus": "cpus",
+    "gpus": "gpus",
+    "memory": "memory",
+    "files": "files",
+    "mpi": "mpi",
+}
+_TIGHT: list[dict[str, Any]] = [
+    {"waiting_tasks_per_core": 1, "coreless_ranks": 2},
+    {"waiting_tasks_per_core": 1, "coreless_ranks": 1, "map_window": 2},
+    {"send_ahead": 2, "send_ahead_bytes": _LARGE_BYTES - 1, "value_bytes": 3 * ITEM_BYTES},
+    {"send_ahead": 3, "send_ahead_bytes": _LARGE_BYTES, "tasks_per_worker": 2, "idle_workers_per_core": 1},
+]
 
 
-@cache
-def _placements(hosts: tuple[Host, ...]) -> list[dict[str, Any]]:
-    return [each for each in _PLACEMENTS if not obstacle(demand_of(check_options("Task", each)), hosts)]
+class BackendLimits(NamedTuple):
+    """What a user's backend can run."""
+
+    features: frozenset[str]
+    hosts: Sequence[Host]
 
 
-def _scenario(hosts: tuple[Host, ...], features: tuple[str, ...], style: str, draws: list[bytes]) -> Scenario:
-    tasks: list[Description[Any]] = []
-    placements = [each for each in _placements(hosts) if style != "brief" or each.keys() <= {"host"}]
-    resources = None
-    if style == "scarce":
-        hosts, placements, resources = _SCARCE_CLUSTER, _SCARCE_PLACEMENTS, _SCARCE_RESOURCES
-    for name, (placement, limit, retry, after, kind) in zip(_NAMES, draws, strict=False):
-        options = {**placements[placement % len(placements)], **_LIMITS[limit % len(_LIMITS)]}
-        options |= {"name": name, "retry": _RETRIES[retry % len(_RETRIES)]}
-        if after % 4 == 3:
-            options["after"] = [_NAMES[at] for at in range(len(tasks)) if after >> (2 + at) & 1]
-        tasks.append(Command(["true"], **options) if kind % 4 == 3 else Task(print, **options))
-    return Scenario(tasks, hosts, features=features, warm=style != "cold", resources=resources)
+def scenarios(
+    backend: BackendLimits | None = None, has_own_submitter: bool = False
+) -> st.SearchStrategy[Scenario]:
+    # One draw, since drawing each option would cost more than simulating does.
+    return SEEDS.map(partial(scenario_from, backend=backend, has_own_submitter=has_own_submitter))
 
 
-def _scenario_with_agents(
-    hosts: tuple[Host, ...], style: str, crowding: str, warm: bool, draws: list[bytes]
+def scenario_from(
+    seed: bytes, backend: BackendLimits | None = None, has_own_submitter: bool = False
 ) -> Scenario:
-    """Draw services, calls, sub-tasks and generators. `style` has a letter for each that a task may be."""
-    tasks: dict[str, Description[Any]] = {}
-    calls: dict[str, str] = {}
-    parents: dict[str, str] = {}
-    items: dict[str, int] = {}
-    objects: list[str] = []
-    functions: list[str] = []
-    placements = _placements(hosts)
-    resources = None
-    if crowding == "crowded":
-        hosts, placements = _CROWDED_CLUSTER, _CROWDED_PLACEMENTS
-    elif crowding == "scarce":
-        hosts, placements, resources = _SCARCE_CLUSTER, _SCARCE_PLACEMENTS, _SCARCE_RESOURCES
+    random = Random(b"scenario" + seed)
+    used = _features(random, backend)
+    drawing = _Drawing(random, used, _hosts(random, used, backend), backend)
+    ways = [
+        way for way in WAYS_TO_SUBMIT[1:] + ("executor",) if not (has_own_submitter and way == "executor")
+    ]
+    for name in _NAMES[: random.randint(2 if used & _NEED_AGENTS else 1, len(_NAMES))]:
+        drawing.add(name)
+    features: Sequence[str] = [*FEATURES, *(used & {"elastic", "agent"})]
+    if "plain backend" in used:
+        features = random.choice([(), ("ping", "stacks")])
+    tasks = list(drawing.tasks.values())
+    most_cores = max(cores_of(demand_of(task._options)) for task in tasks) + random.randint(0, 1)
+    return Scenario(
+        tasks,
+        drawing.hosts,
+        features=features,
+        warm="cold" not in used,
+        calls=drawing.calls,
+        parents=drawing.parents,
+        items=drawing.items,
+        resources=_RESOURCES if "resources" in used else None,
+        settings=replace(USUAL_SETTINGS, **random.choice(_TIGHT)) if "tight settings" in used else None,
+        through=random.choice(ways) if "other way" in used else "spawn",
+        max_workers=max(most_cores, 1) if "most workers" in used else None,
+        stored=[name for name in drawing.keyed if random.random() < 0.6] if "keys" in used else None,
+    )
 
-    def root_of(name: str) -> str:
-        return root_of(parents[name]) if name in parents else name
 
-    for name, (placement, limit, retry, after, kind, whose, more) in zip(_NAMES, draws, strict=False):
-        letter = style[kind % len(style)] if tasks else style[0]
-        options: dict[str, Any] = {"name": name, "retry": _RETRIES[retry % len(_RETRIES)]}
-        if limit % 3 == 2:
-            options |= _LIMITS[limit % len(_LIMITS)]
-        if letter in "SC" and functions:
-            parents[name] = functions[-1 - whose % min(len(functions), 3)]
+def _features(random: Random, backend: BackendLimits | None) -> set[str]:
+    used = {feature for feature, odds in _ODDS.items() if random.random() < odds}
+    if backend is not None:
+        used -= _NEED_AGENTS | {
+            "pins",
+            *(each for each, needed in _NEEDS.items() if needed not in backend.features),
+        }
+        return used | {"plain backend"}
+    if "plain backend" in used:
+        used -= _NEED_AGENTS
+    if "agent" in used:
+        used -= {"elastic", "servers", "mpi"}
+    if used & {"objects", "servers"}:
+        used.discard("other way")
+    elif "elastic" in used and "children" not in used and random.random() < 0.3:
+        used.add("most workers")
+    return used
+
+
+def _hosts(random: Random, used: set[str], backend: BackendLimits | None) -> list[Host]:
+    if backend is not None:
+        return [host._replace(cores=random.randint(1, 2)) for host in backend.hosts[:2]]
+    hosts = []
+    for number, cores in enumerate(random.choice(_CORES), 1):
+        gpus = random.choice([("0",), ("0", "1"), ("0", "1")] + [(), ("MIG-0", "MIG-1")] * (number > 1))
+        hosts.append(
+            Host(
+                f"n{number}",
+                cores,
+                cpus=tuple(range(cores)) if "cpus" in used else (),
+                gpus=gpus if "gpus" in used else (),
+                memory=random.choice([2, 4, 5]) * GIB if "memory" in used else 0,
+            )
+        )
+    return hosts
+
+
+class _Drawing:
+    def __init__(
+        self, random: Random, used: set[str], hosts: list[Host], backend: BackendLimits | None
+    ) -> None:
+        self._random, self._used, self._backend = random, used, backend
+        self._odds = random.choice([0.35, 0.6, 0.85])  # that a task uses each of the features
+        self.hosts = hosts
+        self.tasks: dict[str, Description[Any]] = {}
+        self.calls: dict[str, str] = {}
+        self.parents: dict[str, str] = {}
+        self.items: dict[str, int] = {}
+        self.keyed: list[str] = []
+        self._objects: list[str] = []
+        self._functions: list[str] = []
+
+    def add(self, name: str) -> None:
+        random = self._random
+        if self._functions and self._uses("children"):
+            self.parents[name] = random.choice(self._functions[-3:])
         # A task can call only a service that was there before the application spawned it, or its ancestor.
-        if letter in "cC" and (services := [each for each in objects if each < root_of(name)]):
-            calls[name] = services[whose // 4 % len(services)]
-        else:
-            options |= placements[placement % len(placements)]
-        if after % 4 == 3:
-            siblings = [each for each in tasks if parents.get(each) == parents.get(name)]
-            options["after"] = [each for at, each in enumerate(siblings) if after >> (2 + at) & 1]
-        if letter == "p":
-            tasks[name] = Service(Command(["true"]), ready=(PORT, "up")[more % 2], **options)
-            continue
-        functions.append(name)
-        if letter == "o":
-            objects.append(name)
-            start_timeout = 10 if more % 5 == 4 else None
-            tasks[name] = Service(
-                object, concurrency=1 + more % 3 // 2, start_timeout=start_timeout, **options
+        services = [each for each in self._objects if each < self._root(name)]
+        is_first = not self.tasks
+        if services and random.random() < 0.6:
+            self.calls[name] = random.choice(services)
+            self._add_function(name, self._options(name, ("timeouts", "retries", "large")))
+        elif name not in self.parents and "objects" in self._used and (is_first or random.random() < 0.3):
+            options = self._options(name, _OPTIONS.keys() - {"files", "large"})
+            start_timeout = random.choice([None, None, None, 10])
+            self.tasks[name] = Service(
+                object, concurrency=random.choice([1, 1, 2]), start_timeout=start_timeout, **options
+            )
+            self._objects.append(name)
+            self._functions += [name] * (random.random() < 0.4)
+        elif (
+            name not in self.parents
+            and "servers" in self._used
+            and random.random() < (0.8 if is_first else 0.3)
+        ):
+            options = self._options(name, _OPTIONS.keys() - {"files", "large"})
+            self.tasks[name] = Service(Command(["true"]), ready=random.choice([PORT, "up"]), **options)
+        elif self._is_command():
+            self.tasks[name] = Command(
+                ["true"], **self._with_key(name, self._options(name, _OPTIONS.keys() - {"large"}))
             )
         else:
-            tasks[name] = Task(print, **options)
-            if letter == "g" or more % 8 == 7:
-                items[name] = 1 + more // 8 % 5
-    return Scenario(
-        list(tasks.values()), hosts, warm=warm, calls=calls, parents=parents, items=items, resources=resources
-    )
+            self._add_function(name, self._with_key(name, self._options(name, _OPTIONS.keys())))
 
+    def _is_command(self) -> bool:
+        if self._backend is not None and not {"commands", "functions"} <= self._backend.features:
+            return "commands" in self._backend.features
+        return self._uses("commands")
 
-def _bytes(size: int) -> st.SearchStrategy[bytes]:
-    return st.binary(min_size=size, max_size=size)
+    def _add_function(self, name: str, options: dict[str, Any]) -> None:
+        self.tasks[name] = Task(print, **options)
+        self._functions.append(name)
+        if self._uses("generators"):
+            self.items[name] = self._random.randint(1, 5)
 
+    def _with_key(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
+        if not self._uses("keys"):
+            return options
+        self.keyed.append(name)
+        return options | {"key": name}
 
-def scenarios() -> st.SearchStrategy[Scenario]:
-    return st.one_of(plain_scenarios(), scenarios_with_agents())
+    def _options(self, name: str, features: Any) -> dict[str, Any]:
+        random = self._random
+        options: dict[str, Any] = {"name": name}
+        for feature, choices in _OPTIONS.items():
+            if (
+                feature in features
+                and self._uses(feature)
+                and self._can_run(more := options | random.choice(choices))
+            ):
+                options = more
+        siblings = [each for each in self.tasks if self.parents.get(each) == self.parents.get(name)]
+        if siblings and self._uses("after"):
+            options["after"] = random.sample(siblings, min(len(siblings), random.randint(1, 2)))
+        return options
 
+    def _can_run(self, given: dict[str, Any]) -> bool:
+        try:
+            options = check_options("Task", {key: each for key, each in given.items() if key != "args"})
+            demand = demand_of(options)
+        except ValueError:
+            return False  # they do not fit together
+        if self._backend is not None:
+            groups = options.ranks if isinstance(options.ranks, tuple) else ()
+            needs = {"fresh": options.fresh, "ranks": options.ranks, "env": any(each.env for each in groups)}
+            if not all(feature in self._backend.features for feature in needs if needs[feature]):
+                return False
+        refusal, room = obstacle(demand, self.hosts), Room(self.hosts)
+        # No story leads to this, so it is no `Violation`.
+        assert room.may_fit(demand) if refusal is None else not room.fits(demand), (
+            f"{given} on {self.hosts}: {refusal}"
+        )
+        assert refusal is None or "None" not in refusal, refusal
+        return refusal is None
 
-def scenarios_with_agents() -> st.SearchStrategy[Scenario]:
-    return st.builds(
-        _scenario_with_agents,
-        st.sampled_from(_CLUSTERS),
-        st.sampled_from(_STYLES),
-        st.sampled_from(["roomy", "crowded", "roomy", "crowded", "scarce"]),
-        st.booleans(),
-        st.lists(_bytes(7), min_size=2, max_size=len(_NAMES)),
-    )
+    def _uses(self, feature: str) -> bool:
+        return feature in self._used and self._random.random() < self._odds
 
-
-def plain_scenarios() -> st.SearchStrategy[Scenario]:
-    # A task is one draw, not one for each option, since drawing costs more than simulating.
-    return st.builds(
-        _scenario,
-        st.sampled_from(_CLUSTERS),
-        st.sampled_from(_BACKENDS),
-        st.sampled_from(["mixed", "brief", "cold", "scarce"]),
-        st.lists(_bytes(5), min_size=1, max_size=len(_NAMES)),
-    )
-
-
-class Schedule(NamedTuple):
-    """Mostly the channel with the highest priority goes next, so that one can lag far behind the rest."""
-
-    faults: bytes
-    """A byte for each fault that may happen. Leaving most out lets the rest go deeper."""
-    most_faults: int
-    fault_odds: int
-    """Out of 256, at each step."""
-    shuffle_odds: int
-    """Out of 256, that a step is picked regardless of priority, and its channel given a new one."""
-    lingering: bool
-    """Whether processes and hosts take longer than any message, as real ones mostly do."""
-    quiet_start: int
-    """Steps before the first fault, in a scenario with services or sub-tasks, which unfolds more slowly."""
-    priorities: bytes
-    picks: bytes
-
-    def drive(self, world: World, allowed: Sequence[str]) -> None:
-        eligible = [fault for fault in allowed for _ in range(_TIMES_IN_DRAW.get(fault, 1))]
-        chosen = [eligible[byte % len(eligible)] for byte in self.faults if eligible]
-        kinds = {_TIMERS, *chosen}
-        if "late" in allowed:
-            kinds.add(_STALE_TIMERS)
-        priorities, picks = list(self.priorities), iter(self.picks)
-        if self.lingering:
-            for verb in ("returns", "dies of the signal", "comes back"):
-                priorities[_CHANNELS[verb]] = -1
-        first_fault = self.quiet_start if world.scenario._needs_agents else 0
-        budget, timers, opening = self.most_faults, 0, False
-
-        def priority(step: Step) -> int:
-            return priorities[_channel(step)]
-
-        for pick in picks:
-            if not (steps := world.calm_steps()):
-                break
-            steps += [timer for timer in world.timers if timer.kind in _BRIEF_TIMERS]
-            strikes = budget and pick < (_OPENING_ODDS if opening else self.fault_odds)
-            if strikes and len(world.taken) >= first_fault and (step := _fault(world, kinds, picks)):
-                budget -= 1
-            elif pick >= 256 - self.shuffle_odds:
-                step = steps[next(picks, 0) % len(steps)]
-                priorities[_channel(step)] = next(picks, 0)
-            else:
-                step = max(steps, key=priority)
-            world.take(step)
-            # Races need a fault within a few steps of a new process or timer, or of another fault.
-            began = len(world.timers) > timers or _has_just_started(world)
-            opening = began or step.sender == "clock" or step.kind in (Launch, Withdraw)
-            timers = len(world.timers)
-        world.settle()
-
-
-def _has_just_started(world: World) -> bool:
-    return bool(world.taken) and getattr(world.taken[-1].message, "verb", "") in _BEGINNINGS
-
-
-def _channel(step: Step) -> int:
-    if step.sender == "clock":
-        return _CHANNELS.get(step.kind, 0)
-    return _CHANNELS.get(step.message.verb if step.sender in ("app", "os") else step[:2], 0)
-
-
-def _fault(world: World, kinds: set[str], picks: Iterator[int]) -> Step | None:
-    """Pick the kind first, so that a rare one is not crowded out."""
-    by_kind: dict[str, list[Step]] = {}
-    for step in world.other_steps():
-        kind = _STALE_TIMERS if step.sender == "clock" and step.fault == "late" else step.fault or _TIMERS
-        if kind in kinds:
-            by_kind.setdefault(kind, []).append(step)
-    weights = {} if _has_just_started(world) else _WEIGHTS
-    pool = [steps for kind, steps in by_kind.items() for _ in range(weights.get(kind, 6))]
-    if (choice := next(picks, 0) % max(len(pool), _LEAST_POOL)) >= len(pool):
-        return None
-    return pool[choice][next(picks, 0) % len(pool[choice])]
-
-
-def schedules() -> st.SearchStrategy[Schedule]:
-    return st.builds(
-        Schedule,
-        st.sampled_from([3, 5, 8, 20]).flatmap(_bytes),
-        st.sampled_from([3, 8, 24]),
-        st.sampled_from([12, 32, 64, 96]),
-        st.sampled_from([4, 24, 160]),
-        st.booleans(),
-        st.sampled_from([0, 12, 20, 30, 45, 70]),
-        _bytes(len(_CHANNELS)),
-        # Byte by byte, these would take longer to draw than the run takes.
-        _bytes(8).map(lambda seed: Random(seed).randbytes(_PICKS)),
-    )
+    def _root(self, name: str) -> str:
+        return self._root(self.parents[name]) if name in self.parents else name

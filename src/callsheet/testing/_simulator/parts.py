@@ -14,7 +14,7 @@ from callsheet._model.environment import Surroundings
 from callsheet._model.files import Files
 from callsheet._model.options import check_options
 from callsheet._model.reference import ServiceTarget
-from callsheet._model.requests import Job, Plan, Program
+from callsheet._model.requests import Job, PackedFunction, Plan, Program
 from callsheet._model.resources import Host, demand_of
 from callsheet._model.service import Service
 from callsheet._model.serving import no_calls
@@ -25,8 +25,10 @@ from callsheet.actors.submitter.placement import obstacle
 
 READY_TEXT = "ready to serve"
 """What a simulated program writes, and so what stands in for any pattern `ready`."""
+PORT_NUMBER = 8000
 _USUAL_ITEMS = 3
 _NOWHERE = Surroundings({}, {}, "/", (), "asyncio")
+_NO_FUNCTION = PackedFunction((b"", b"", None, None), 0, 0, ())
 
 
 class Part(NamedTuple):
@@ -42,7 +44,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Target(ServiceTarget):
+class Target(ServiceTarget):
     id: int = 0
     name: str = ""
 
@@ -69,8 +71,11 @@ def parts_of(
             plan = _plan_of_call(name, task, parts[service].job)
         # Like tasks share one, as in a runtime, since the submitter sends those ahead in runs.
         plan = next((part.job.plan for part in parts.values() if part.job.plan == plan), plan)
-        # With outputs there is a step between the last exit and DONE, in which a cancel can arrive.
-        job = Job(0, name, plan, files=Files("/") if plan.options.outputs else None)
+        # With files there is a step between the last exit and DONE, in which a cancel can arrive.
+        has_files = plan.options.outputs or plan.options.inputs
+        job = Job(
+            0, name, plan, bytes(_size_of_arguments(task)), files=Files(f"/{name}") if has_files else None
+        )
         after = [_earlier("after", each, earlier) for each in task.after]
         after += [_earlier(f'Task "{name}"', each, earlier) for each in _services_among_arguments(task)]
         parts[name] = Part(job, tuple(dict.fromkeys(after)), service, parent, _items(name, task, items))
@@ -115,6 +120,10 @@ def _earlier(what: str, wanted: object, earlier: Mapping[str, Description[Any]])
     raise ValueError(f"{what} names {wanted!r}, which is not an earlier task of the scenario.")
 
 
+def _size_of_arguments(task: Description[Any]) -> int:
+    return sum(len(each) for each in task.args if isinstance(each, bytes)) if isinstance(task, Task) else 0
+
+
 def _services_among_arguments(task: Description[Any]) -> list[object]:
     runs = _runs(task)
     values = [*runs.args, *runs.kwargs.values()] if isinstance(runs, Task) else []
@@ -134,10 +143,10 @@ def _plan(name: str, task: Description[Any], hosts: Sequence[Host], resources: M
         raise ValueError(f'Task "{name}" {reason}')
     spec = task._spec if isinstance(task, Service) else None
     if spec is not None and spec.pattern is not None:
-        spec = spec._replace(pattern=re.compile(READY_TEXT))
+        spec = spec._replace(pattern=re.compile(f"^{READY_TEXT}$"))
     if isinstance(runs, Command):
         return Plan(options, demand, _NOWHERE, None, Program(exec_argv(runs)), service=spec)
-    return Plan(options, demand, _NOWHERE, b"", None, service=spec)
+    return Plan(options, demand, _NOWHERE, _NO_FUNCTION, None, service=spec)
 
 
 def _plan_of_call(name: str, task: Description[Any], service: Job) -> Plan:
@@ -149,8 +158,8 @@ def _plan_of_call(name: str, task: Description[Any], service: Job) -> Plan:
     if service.plan.program is not None:
         raise no_calls(service.name)
     given = {key: value for key, value in task._given().items() if key != "after"}
-    options = check_options("Task", given | {"on": _Target(name=service.name)})
-    return Plan(options._replace(ranks=service.options.ranks), (), _NOWHERE, b"", None)
+    options = check_options("Task", given | {"on": Target(name=service.name)})
+    return Plan(options._replace(ranks=service.options.ranks), (), _NOWHERE, _NO_FUNCTION, None)
 
 
 def _refuse_handle(name: str, task: Description[Any]) -> None:

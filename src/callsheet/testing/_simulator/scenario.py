@@ -11,8 +11,9 @@ from typing import Any
 from callsheet._model import checks
 from callsheet._model.memory import Size
 from callsheet._model.options import Ranks, Retry, check_resources
-from callsheet._model.resources import Host
+from callsheet._model.resources import Host, cores_of
 from callsheet._model.service import Service
+from callsheet._model.settings import Settings
 from callsheet._model.tasks import Command, Description, Task
 from callsheet.testing._simulator.parts import Part, parts_of
 
@@ -36,8 +37,13 @@ FAULTS = (
     "late",
     "blocked_call",
     "backend_error",
+    "memory",
+    "files",
 )
 FEATURES = ("lanes", "ping", "stacks")
+WAYS_TO_SUBMIT = ("spawn", "map", "unordered map", "map of handles", "executor")
+# A host that never returns, or a reader that never reads, is given up after a few timers, for short stories.
+USUAL_SETTINGS = Settings(start_timeout=20.0, stream_idle_seconds=2.5)
 
 
 def check_faults(faults: Iterable[str]) -> tuple[str, ...]:
@@ -53,10 +59,13 @@ class Scenario:
 
     `after` holds earlier tasks of the scenario, or their names. `features` says whether the backend sends
     brief tasks ahead ("lanes"), answers pings and shows stacks. With "elastic" too, hosts are preempted and
-    join again. With `warm`, brief tasks have run before.
+    join again. With "agent", the real node agent runs in place of a model of it. With `warm`, brief tasks
+    have run before.
 
     What the tasks' code would do is given by their names: `calls` has the service that a task is a call on,
-    `parents` the task that spawns it, and `items` how many items it yields. `resources` is as for `Runtime`.
+    `parents` the task that spawns it, and `items` how many items it yields.
+    `resources` and `settings` are as for `Runtime`, and `max_workers` is as for `Executor`. `through` says
+    how the application submits its tasks. With `stored` there is a record, which has those tasks' values.
     """
 
     tasks: Sequence[Description[Any]]
@@ -68,6 +77,10 @@ class Scenario:
     parents: Mapping[str, str] | None = None
     items: Mapping[str, int] | None = None
     resources: Mapping[str, int] | None = None
+    settings: Settings | None = None
+    through: str = "spawn"
+    max_workers: int | None = None
+    stored: Collection[str] | None = None
     _parts: dict[str, Part] = field(init=False, repr=False, compare=False)
     """By name, in the order of `tasks`."""
 
@@ -76,11 +89,12 @@ class Scenario:
             raise TypeError(f"tasks must be a list of Task and Command and Service, not {self.tasks!r}.")
         if not self.hosts or not all(isinstance(host, Host) for host in self.hosts):
             raise TypeError(f"hosts must be a list such as [Host('n1', cores=2)], not {self.hosts!r}.")
-        checks.known("Scenario.features", self.features, (*FEATURES, "elastic"))
+        checks.known("Scenario.features", self.features, (*FEATURES, "elastic", "agent"))
         if "lanes" in self.features and "ping" not in self.features:
             raise ValueError('A backend with "lanes" also has "ping". Add it to features.')
-        if "elastic" in self.features and "lanes" not in self.features:
-            raise ValueError('An "elastic" backend also has "lanes". Add it to features.')
+        for feature in ("elastic", "agent"):
+            if feature in self.features and "lanes" not in self.features:
+                raise ValueError(f'An "{feature}" backend also has "lanes". Add it to features.')
         totals = check_resources("resources", {} if self.resources is None else self.resources)
         parts = parts_of(self.tasks, self.hosts, totals, self.calls, self.parents, self.items)
         object.__setattr__(self, "_parts", parts)
@@ -88,6 +102,46 @@ class Scenario:
             raise ValueError(
                 'Only a backend with "lanes" runs services, sub-tasks and streams. Add it to features.'
             )
+        self._check_application()
+        if "agent" in self.features:
+            self._check_for_agent()
+
+    def _check_application(self) -> None:
+        if not isinstance(self.settings, Settings | None):
+            raise TypeError(f"settings must be a Settings, not {self.settings!r}.")
+        if self.through not in WAYS_TO_SUBMIT:
+            raise ValueError(
+                f"through must be one of {', '.join(map(repr, WAYS_TO_SUBMIT))}, not {self.through!r}."
+            )
+        if self.through != "spawn" and any(part.job.plan.service for part in self._parts.values()):
+            raise ValueError(f"A service is spawned by itself, and not through {self.through!r}.")
+        if self.max_workers is not None:
+            if "elastic" not in self.features:
+                raise ValueError(
+                    'max_workers needs the feature "elastic". Otherwise give the hosts fewer cores.'
+                )
+            most = checks.whole("max_workers", self.max_workers, 1)
+            if large := [name for name, part in self._parts.items() if cores_of(part.job.plan.demand) > most]:
+                raise ValueError(f'Task "{large[0]}" needs more cores than max_workers={most}.')
+        if isinstance(self.stored, str):
+            raise TypeError(f"stored must be a list of names, such as [{self.stored!r}].")
+        for name in self.stored or ():
+            if name not in self._parts or self._parts[name].job.options.key is None:
+                raise ValueError(f"stored names {name!r}, which is no task of the scenario that has a key.")
+
+    def _check_for_agent(self) -> None:
+        if "elastic" in self.features:
+            raise ValueError('Hosts of the real "agent" are not "elastic". Leave one of the two out.')
+        for name, part in self._parts.items():
+            plan = part.job.plan
+            if plan.options.mpi or plan.options.dragon or (plan.service and plan.program):
+                raise ValueError(
+                    f'The real "agent" is simulated without MPI, Dragon and servers, but "{name}" is one.'
+                )
+
+    @property
+    def _settings(self) -> Settings:
+        return self.settings or USUAL_SETTINGS
 
     @property
     def _needs_agents(self) -> bool:
@@ -103,6 +157,7 @@ class Scenario:
             {"name": name}
             | (task._own_options() if isinstance(task, Service) else {})
             | task._given()
+            | ({"args": [part.job.arguments]} if part.job.arguments else {})
             | ({"after": list(part.after)} if part.after else {})
             for task, (name, part) in zip(self.tasks, self._parts.items(), strict=True)
         ]
@@ -124,8 +179,13 @@ class Scenario:
             rest["features"] = set(self.features)
         if not self.warm:
             rest["warm"] = False
-        if self.resources:
-            rest["resources"] = self.resources
+        if self.through != "spawn":
+            rest["through"] = self.through
+        if self.stored is not None:
+            rest["stored"] = sorted(self.stored)
+        rest |= {
+            key: given for key in ("resources", "settings", "max_workers") if (given := getattr(self, key))
+        }
         rest |= {key: given for key, given in self._relations().items() if given}
         return _call("Scenario", ["[\n" + "".join(f"    {line},\n" for line in lines) + "]"], rest)
 
@@ -165,6 +225,9 @@ def _source(value: Any) -> str:
     if isinstance(value, Retry):
         given, usual = {name: getattr(value, name) for name in ("on", "delay", "scale")}, Retry(0)
         return _call("Retry", [str(value.times)], {k: v for k, v in given.items() if v != getattr(usual, k)})
+    if isinstance(value, Settings):
+        given = {each.name: getattr(value, each.name) for each in fields(value)}
+        return _call("Settings", [], {k: v for k, v in given.items() if v != getattr(Settings(), k)})
     if isinstance(value, Ranks):
         given = {each.name: getattr(value, each.name) for each in fields(value)[1:]}
         return _call("Ranks", [str(value.count)], {k: v for k, v in given.items() if v is not None})
@@ -172,6 +235,8 @@ def _source(value: Any) -> str:
         return f"[{', '.join(map(_source, value))}]"
     if isinstance(value, Mapping):
         return repr(dict(value))
+    if isinstance(value, bytes):
+        return f"bytes({len(value)})"
     if isinstance(value, Size):
         return str(int(value))
     if isinstance(value, set):

@@ -7,18 +7,23 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from textwrap import indent
+from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
 
 from callsheet._model import checks
 from callsheet.actors import Actor
-from callsheet.testing._simulator import drawing
-from callsheet.testing._simulator.rules import Invariant, Moment, ending, moment_of
+from callsheet.testing._simulator import drawing, schedules
+from callsheet.testing._simulator.own_backend import OwnBackend
+from callsheet.testing._simulator.rules.moments import Invariant, Replay, ending, moment_of
 from callsheet.testing._simulator.scenario import FAULTS, Scenario, check_faults, checked_scenario
+from callsheet.testing._simulator.shrinking import violation_of
 from callsheet.testing._simulator.stage import Broken
-from callsheet.testing._simulator.story import Telling, follow, is_step, shrink
-from callsheet.testing._simulator.world import Subject, World
+from callsheet.testing._simulator.story import Telling, Violation, follow, is_step
+from callsheet.testing._simulator.subject import Subject
+from callsheet.testing._simulator.world import World
 
 # Hypothesis remembers every example of a run, so a long search is made of many short ones.
 _EXAMPLES_PER_RUN = 1000
@@ -69,56 +74,84 @@ def explore(
 ) -> Exploration:
     """Run the actors through many orders of messages and faults, and raise `Violation` if one breaks a rule.
 
-    Without a scenario, the tasks and hosts are drawn too. `submitter=`, `monitor=`, `reaper=` and
-    `collector=` take subclasses. `seed=None` is a fresh one.
+    Without a scenario, the tasks and hosts are drawn too. `submitter=`, `monitor=`, `reaper=`, `collector=`
+    and `backend=` take subclasses. `seed=None` is a fresh one.
     """
     subject, allowed = Subject.of(actors, invariants), check_faults(faults)
     wanted = checks.whole("examples", examples, 1)
-    if not isinstance(scenario, st.SearchStrategy):
-        scenario = drawing.scenarios() if scenario is None else st.just(checked_scenario(scenario))
     result = Exploration(secrets.randbits(32) if seed is None else checks.whole("seed", seed, 0))
+    with OwnBackend(subject) as backend:
+        if scenario is None:
+            scenario = drawing.scenarios(backend.limits(), has_own_submitter="submitter" in actors)
+        elif not isinstance(scenario, st.SearchStrategy):
+            scenario = st.just(checked_scenario(scenario))
 
-    def run(drawn: Scenario, schedule: drawing.Schedule) -> None:
-        world = World(checked_scenario(drawn), subject)
+        def run(drawn: Scenario, schedule: schedules.Schedule) -> None:
+            with World(backend.suited(checked_scenario(drawn)), subject) as world:
+                try:
+                    schedule.drive(world, allowed)
+                except Broken as broken:
+                    raise _Found(Telling(world, broken)) from None
+            result._count(world)
+
         try:
-            schedule.drive(world, allowed)
-        except Broken as broken:
-            raise _Found(Telling(world, broken)) from None
-        result._count(world)
-
-    try:
-        while result.examples < wanted:
-            settings = hypothesis.settings(
-                max_examples=min(_EXAMPLES_PER_RUN, wanted - result.examples),
-                phases=[hypothesis.Phase.generate],
-                derandomize=False,
-                database=None,
-                deadline=None,
-                suppress_health_check=list(hypothesis.HealthCheck),
-            )
-            test = hypothesis.given(scenario, drawing.schedules())(run)
-            hypothesis.seed(f"{result.seed}/{result.examples}")(settings(test))()
-    except _Found as found:
-        telling = found.telling
-    else:
-        return result
-    violation = shrink(telling, subject).violation()
+            draw_examples(run, scenario, schedules.schedules(), wanted, result.seed)
+        except _Found as found:
+            telling = found.telling
+        else:
+            return result
+        violation = violation_of(telling)
     violation.add_note(f"Found in example {result.examples + 1:,} with seed {result.seed}.")
     raise violation
 
 
+def draw_examples(
+    run: Callable[[Any, Any], None],
+    scenarios: st.SearchStrategy[Any],
+    orders: st.SearchStrategy[Any],
+    count: int,
+    seed: int,
+) -> None:
+    done = 0
+
+    def run_and_count(scenario: Any, schedule: Any) -> None:
+        nonlocal done
+        run(scenario, schedule)
+        done += 1
+
+    while done < count:
+        settings = hypothesis.settings(
+            max_examples=min(_EXAMPLES_PER_RUN, count - done),
+            phases=[hypothesis.Phase.generate],
+            derandomize=False,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        test = hypothesis.given(scenarios, orders)(run_and_count)
+        hypothesis.seed(f"{seed}/{done}")(settings(test))()
+
+
 def replay(
     scenario: Scenario, story: str, *, invariants: Iterable[Invariant] = (), **actors: Callable[[], Actor]
-) -> Moment:
+) -> Replay:
     """Follow a story, let the rest happen without faults, and return the end, or raise `Violation`.
 
-    A step that is not possible is skipped, so the story of a bug stays a test when the bug is fixed.
+    A step that is not possible is skipped, so the story of a bug stays a test when the bug is fixed. The
+    result's `skipped` has those lines.
     """
     lines = [line.strip() for line in story.splitlines() if line.strip()]
     for line in lines:
         if not is_step(line):
             raise ValueError(f"{line!r} is not a step. Copy the lines of a story as they were printed.")
-    told = follow(checked_scenario(scenario), Subject.of(actors, invariants), lines)
+    subject = Subject.of(actors, invariants)
+    with OwnBackend(subject) as backend:
+        told = follow(backend.suited(checked_scenario(scenario)), subject, lines)
     if told.broken is not None:
-        raise told.violation()
-    return moment_of(told.world.app, told.world.cluster, at_rest=True)
+        violation = Violation(told)
+        if told.skipped:
+            violation.add_note("These steps were not possible:\n" + indent("\n".join(told.skipped), "    "))
+        raise violation
+    end = Replay(*moment_of(told.world.app, told.world.cluster, at_rest=True))
+    end.skipped = told.skipped
+    return end

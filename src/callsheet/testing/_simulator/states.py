@@ -4,18 +4,22 @@ Actors share nothing but messages, so the state of the whole is a tuple of such 
 a walk of millions of states affordable.
 """
 
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Hashable
 from enum import Enum
+from functools import partial
+from types import BuiltinFunctionType, CoroutineType, FunctionType, MethodType
 from typing import Any
 
+from callsheet._model.environment import Surroundings
 from callsheet._model.requests import Job
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import SimulatedStage, Step, Unset
-from callsheet.testing._simulator.world import Subject, perform
+from callsheet.testing._simulator.subject import Subject, perform
 
-_CACHES = frozenset({"_handlers", "_task_handlers", "__weakref__", "__dict__"})
+_CACHES = frozenset({"_handlers", "_task_handlers", "__weakref__", "__dict__", "warnings"})
 
 
 def fingerprint(value: Any, seen: dict[int, int]) -> Hashable:
@@ -24,7 +28,7 @@ def fingerprint(value: Any, seen: dict[int, int]) -> Hashable:
         return value
     if isinstance(value, Job):
         return value.id, value.attempt, value.name, value.lineage
-    if isinstance(value, SimulatedStage | Scenario):
+    if isinstance(value, SimulatedStage | Scenario | Surroundings):
         return None
     if isinstance(value, tuple | list | deque | array | bytearray):
         return type(value), *(fingerprint(each, seen) for each in value)
@@ -32,8 +36,17 @@ def fingerprint(value: Any, seen: dict[int, int]) -> Hashable:
         return tuple((fingerprint(key, seen), fingerprint(each, seen)) for key, each in value.items())
     if isinstance(value, set | frozenset):
         return frozenset(fingerprint(each, seen) for each in value)
-    if hasattr(value, "__qualname__"):  # a function or a method
-        return str(value.__qualname__)
+    if isinstance(value, weakref.ref):
+        return fingerprint(value(), seen)
+    if isinstance(value, partial):
+        return fingerprint((value.func, value.args), seen)
+    if isinstance(
+        value, FunctionType
+    ):  # two lambdas may have one name, and differ in what they have captured
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, *(each for each in cells if isinstance(each, int | str))
+    if isinstance(value, BuiltinFunctionType | MethodType | CoroutineType):
+        return value.__qualname__
     if id(value) in seen:
         return "seen", seen[id(value)]
     seen[id(value)] = len(seen)

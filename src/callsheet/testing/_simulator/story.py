@@ -6,26 +6,42 @@ never launch ids, so that it still makes sense when shrinking has dropped the li
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from signal import Signals
 from typing import Any, NamedTuple
 
 from callsheet._model import facts
 from callsheet._model.requests import Answer, Job, Launch, Signal
-from callsheet._model.resources import Host
 from callsheet.actors import messages as m
-from callsheet.testing._simulator.application import CALLS, Call
-from callsheet.testing._simulator.processes import VERBS, Act, HostAct, label
-from callsheet.testing._simulator.scenario import Scenario, like
+from callsheet.testing._simulator.application import calls
+from callsheet.testing._simulator.clusters.machine import AgentTimer
+from callsheet.testing._simulator.clusters.ranks import VERBS, Act, HostAct, Turn, label
+from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, Step
-from callsheet.testing._simulator.world import Subject, World, launch_id_of
+from callsheet.testing._simulator.subject import Subject
+from callsheet.testing._simulator.world import World, launch_id_of
 
-_STEP = re.compile(rf"\w+ -> \w+: \w+\(.*\)(, though cancelled)?|app ({'|'.join(CALLS)})( .+)?|.+ ({VERBS})")
+_STEP = re.compile(
+    rf"\w+ -> \w+: \w+\(.*\)(, though cancelled)?|app ({'|'.join(calls.VERBS)})( .+)?|.+ ({VERBS})"
+    r"|the (application|agent on|process of|backend's) .+"
+)
+# One attempt may be launched again after it was withdrawn, so two steps can read alike.
+_WHICH = re.compile(r"(.*) \(number (\d+)\)")
 # Users keep stories as tests, and a step that is not recognised would be skipped in silence.
 _RENAMED_MESSAGES = {"Recall": "Withdraw", "ReviewLanes": "ReviewCoreQueues"}
-_SHRINK_STEPS = 150_000
-_LINES_SHOWN = 60
+
+
+class Telling(NamedTuple):
+    world: World
+    broken: Broken | None
+    skipped: tuple[str, ...] = ()
+    told: tuple[str, ...] = ()
+    """The steps that were taken, as lines. Only `follow` and `retell` fill it in."""
+
+    @property
+    def lines(self) -> list[str]:
+        return list(self.told[: len(self.world.taken)])
 
 
 class Violation(AssertionError):
@@ -33,34 +49,21 @@ class Violation(AssertionError):
 
     __module__ = "callsheet.testing"
 
-    def __init__(self, broken: Broken, scenario: Scenario, lines: Sequence[str]) -> None:
-        self.rule = broken.rule
-        self.scenario = scenario
-        self.story = "\n".join(lines)
-        told = textwrap.indent("\n".join(lines[:_LINES_SHOWN]), "    ")
-        more = (
-            f"\nThe story goes on for {len(lines) - _LINES_SHOWN} steps." if len(lines) > _LINES_SHOWN else ""
-        )
-        super().__init__(f'{broken}\n\nreplay({scenario!r}, story="""\n{told}\n"""){more}')
-        self.__cause__ = broken.__cause__
-
-
-class Telling(NamedTuple):
-    world: World
-    broken: Broken | None
-
-    @property
-    def lines(self) -> list[str]:
-        return [line_of(step, self.world) for step in self.world.taken]
-
-    def violation(self) -> Violation:
-        assert self.broken is not None
-        return Violation(self.broken, self.world.scenario, self.lines)
+    def __init__(self, telling: Telling) -> None:
+        assert telling.broken is not None
+        self.rule = telling.broken.rule
+        self.scenario = telling.world.scenario
+        self.story = "\n".join(telling.lines)
+        told, more = textwrap.indent(self.story, "    "), telling.world.subject.as_arguments()
+        super().__init__(f'{telling.broken}\n\nreplay({self.scenario!r}{more}, story="""\n{told}\n""")')
+        self.__cause__ = telling.broken.__cause__
 
 
 def line_of(step: Step, world: World) -> str:
     message = step.message
-    if isinstance(message, Call):
+    if isinstance(message, Turn):
+        return f"{message.who} {message.what}"
+    if isinstance(message, calls.Call):
         return f"app {message.verb} {message.name}".rstrip()
     if isinstance(message, Act):
         return f"{_attempt(message.attempt, message.rank, world)} {message.verb}"
@@ -72,11 +75,11 @@ def line_of(step: Step, world: World) -> str:
 
 def is_step(line: str) -> bool:
     """Tell a slip of the pen from a step that is merely not possible."""
-    return bool(_STEP.fullmatch(line))
+    return bool(_STEP.fullmatch(_without_number(line)[0]))
 
 
 def _task(number: int, world: World) -> str:
-    return world.app.tasks[number - 1].name if number else ""
+    return world.app.tasks[number - 1].name if number > 0 else f"look at files {-number}" * bool(number)
 
 
 def _attempt(attempt: int, rank: int | None, world: World) -> str:
@@ -85,6 +88,8 @@ def _attempt(attempt: int, rank: int | None, world: World) -> str:
 
 def _about(message: Any, world: World) -> str:
     match message:
+        case AgentTimer():
+            return f"{message.host}, {message.purpose}"
         case Job():
             return label(Launch(0, message, ()))
         case Launch():
@@ -120,15 +125,53 @@ def follow(scenario: Scenario, subject: Subject, lines: Iterable[str], patient: 
     A message brings along those before it in its FIFO. With `patient`, a step that is not possible yet is
     waited for while other messages are delivered.
     """
-    world = World(scenario, subject)
-    try:
-        for line in map(_in_todays_words, lines):
-            while not _take(line, world) and patient and world.channels:
-                world.take(next(iter(world.channels.values()))[0])
-        world.settle()
-    except Broken as broken:
-        return Telling(world, broken)
-    return Telling(world, None)
+    skipped = []
+    with _ToldWorld(scenario, subject) as world:
+        try:
+            for line in lines:
+                while not (is_taken := _take(_in_todays_words(line), world)) and patient and world.channels:
+                    world.take(next(iter(world.channels.values()))[0])
+                skipped += [line] * (not is_taken)
+            world.settle()
+        except Broken as broken:
+            return Telling(world, broken, tuple(skipped), tuple(world.lines))
+    return Telling(world, None, tuple(skipped), tuple(world.lines))
+
+
+def retell(run: World) -> list[str]:
+    """Take the steps of a run again, this time noting their lines, which would slow every search."""
+    with _ToldWorld(run.scenario, run.subject) as world, suppress(Broken):  # as it was the first time
+        for step in run.taken:
+            candidates = [world.channels[step[:2]][0]] if step[:2] in world.channels else _unprompted(world)
+            if (
+                same := next(
+                    (each for each in candidates if each.kind is step.kind and _is_same(each, step)), None
+                )
+            ) is None:
+                break  # some code does not do the same each time
+            world.take(same)
+    return world.lines
+
+
+def _is_same(one: Step, other: Step) -> bool:
+    is_late = (one.fault == "late") == (other.fault == "late")
+    return one[:2] == other[:2] and (
+        one.sender not in ("app", "os", "clock") or (one.message == other.message and is_late)
+    )
+
+
+class _ToldWorld(World):
+    def __init__(self, scenario: Scenario, subject: Subject) -> None:
+        super().__init__(scenario, subject)
+        self.lines: list[str] = []
+
+    def take(self, step: Step) -> None:
+        line = line_of(step, self)
+        if step.sender == "clock" or step.kind is Act:
+            number = [each.message for each in _reading(line, self)].index(step.message) + 1
+            line += f" (number {number})" * (number > 1)
+        self.lines.append(line)
+        super().take(step)
 
 
 def _in_todays_words(line: str) -> str:
@@ -137,109 +180,38 @@ def _in_todays_words(line: str) -> str:
     return route + colon + _RENAMED_MESSAGES.get(name, name) + bracket + about
 
 
+def _without_number(line: str) -> tuple[str, int]:
+    which = _WHICH.fullmatch(line)
+    return (which[1], int(which[2])) if which else (line, 1)
+
+
 def _take(line: str, world: World) -> bool:
     route = re.match(r"(\w+) -> (\w+): ", line)
     if route and route[1] != "clock":
-        channel = list(world.channels.get((route[1], route[2]), ()))
+        channel = [] if world.app.was_torn_down else list(world.channels.get((route[1], route[2]), ()))
         for position, step in enumerate(channel):
             if line_of(step, world) == line:
                 for each in channel[: position + 1]:
                     world.take(each)
                 return True
         return False
-    for step in _unprompted(world, timers_only=bool(route)):
-        if line_of(step, world) == line:
-            world.take(step)
-            return True
+    line, number = _without_number(line)
+    for step in _reading(line, world)[number - 1 : number]:
+        world.take(step)
+        return True
     return False
 
 
-def _unprompted(world: World, timers_only: bool) -> Iterator[Step]:
+def _reading(line: str, world: World) -> list[Step]:
+    """Return the steps that the line could mean. One that is no fault now is taken for none."""
+    steps: dict[Any, Step] = {}
+    for step in _unprompted(world, timers_only=line.startswith("clock")):
+        if line_of(step, world) == line:
+            steps.setdefault(step.message, step)
+    return list(steps.values())
+
+
+def _unprompted(world: World, timers_only: bool = False) -> Iterator[Step]:
     yield from (step for step in world.calm_steps() if step.sender in ("app", "os", "clock"))
-    yield from [*world.timers, *world.stale] if timers_only else world.other_steps()
-
-
-def shrink(found: Telling, subject: Subject) -> Telling:
-    """Return the shortest story, of the simplest scenario, that could be found to break the same rule."""
-    assert found.broken is not None
-    rule, best, lines, effort = found.broken.rule, found, found.lines, 0
-
-    def improves(scenario: Scenario, candidate: list[str], patient: bool = False) -> bool:
-        nonlocal best, lines, effort
-        if effort > _SHRINK_STEPS:
-            return False
-        told = follow(scenario, subject, candidate, patient)
-        effort += len(candidate) + len(told.world.taken)
-        if told.broken is None or told.broken.rule != rule:
-            return False
-        if scenario is best.world.scenario and len(told.world.taken) >= len(lines):
-            return False
-        best, lines = told, told.lines
-        return True
-
-    progress = True
-    while progress:
-        progress = False
-        while any(
-            improves(simpler, renamed, patient)
-            for simpler, renamed in _simpler(best.world.scenario, lines)
-            for patient in (False, True)
-        ):
-            progress = True
-        for size in (len(lines) // 2 + 1, 16, 4, 1):
-            for start in reversed(range(0, len(lines), size)):
-                if start < len(lines):
-                    progress |= improves(best.world.scenario, lines[:start] + lines[start + size :])
-    return best
-
-
-def _simpler(scenario: Scenario, lines: list[str]) -> Iterator[tuple[Scenario, list[str]]]:
-    """Yield the scenario with one task, option or host fewer, and the story in its terms."""
-    tasks = list(zip(scenario.tasks, scenario._options(), strict=True))
-
-    relations = scenario._relations()
-
-    def rebuilt(kept: list[tuple[Any, dict[str, Any]]], **changes: Any) -> Scenario:
-        names = {options["name"] for _, options in kept}
-        made = [
-            like(task, options | {"after": [name for name in options.get("after", ()) if name in names]})
-            for task, options in kept
-        ]
-        for key, given in (relations | changes).items():
-            if key in relations:
-                changes[key] = {name: each for name, each in given.items() if name in names}
-        return replace(scenario, tasks=made, **changes)
-
-    needed = {*relations["calls"].values(), *relations["parents"].values()}
-    for at in reversed(range(len(tasks))):
-        if tasks[at][1]["name"] not in needed:
-            yield rebuilt(tasks[:at] + tasks[at + 1 :]), lines
-    for name in relations["items"]:
-        yield (
-            rebuilt(tasks, items={key: count for key, count in relations["items"].items() if key != name}),
-            lines,
-        )
-    for at, (task, options) in enumerate(tasks):
-        for dropped in [key for key in options if key != "name"]:
-            fewer = {key: value for key, value in options.items() if key != dropped}
-            try:
-                simpler = rebuilt([*tasks[:at], (task, fewer), *tasks[at + 1 :]])
-            except ValueError:
-                continue  # the options that are left do not fit together
-            if simpler._options() == scenario._options():
-                continue  # it follows from the others, as waiting for a service does from calling it
-            if dropped != "ranks":
-                yield simpler, lines
-                continue
-            for rank in (0, 1):  # the one that is left may have played either's part
-                ranked = re.compile(rf"({re.escape(options['name'])}(?:#\d+)?)\[{rank}\]")
-                yield simpler, [ranked.sub(r"\1", line) for line in lines]
-    hosts = list(scenario.hosts)
-    fewer_hosts = [hosts[:at] + hosts[at + 1 :] for at in range(len(hosts)) if len(hosts) > 1]
-    for kept in [*fewer_hosts, [Host(host.name, host.cores) for host in hosts]]:
-        try:
-            simpler = rebuilt(tasks, hosts=kept)
-        except ValueError:
-            continue  # a task needs what was taken away
-        if kept != hosts:
-            yield simpler, lines if len(kept) > 1 else [re.sub(r" on .*\)$", ")", line) for line in lines]
+    if not world.app.was_torn_down:
+        yield from [*world.timers, *world.stale] if timers_only else world.other_steps()

@@ -10,13 +10,15 @@ from typing import Any, TypeAlias
 
 from callsheet._model import checks
 from callsheet.actors import Actor
-from callsheet.testing._simulator import rules
-from callsheet.testing._simulator.rules import Invariant
+from callsheet.testing._simulator.rules.moments import Invariant, check_users, ending
+from callsheet.testing._simulator.rules.tasks import check_task
 from callsheet.testing._simulator.scenario import Scenario, check_faults, checked_scenario
+from callsheet.testing._simulator.shrinking import violation_of
 from callsheet.testing._simulator.stage import Broken, Step
 from callsheet.testing._simulator.states import Party, Steps
-from callsheet.testing._simulator.story import Telling, shrink
-from callsheet.testing._simulator.world import PARTIES, Subject, World, check_rest, elapsed, when_quiet
+from callsheet.testing._simulator.story import Telling
+from callsheet.testing._simulator.subject import PARTIES, Subject
+from callsheet.testing._simulator.world import World, check_rest, elapsed, when_quiet
 
 State: TypeAlias = tuple[Any, ...]
 """Each party's state; the timers, the cancelled timers and the faults left; then each FIFO."""
@@ -53,6 +55,10 @@ def walk(
 
     Each fault happens at most as often as it is listed, at any moment or not at all.
     """
+    if "backend" in actors or "agent" in checked_scenario(scenario).features or scenario.through != "spawn":
+        raise ValueError(
+            'The states of a backend, the "agent", a map and an executor cannot be listed. Use explore().'
+        )
     walker = _Walker(checked_scenario(scenario), Subject.of(actors, invariants), check_faults(faults))
     return walker.run(checks.whole("max_states", max_states, 1))
 
@@ -106,12 +112,14 @@ class _Walker:
             self._checked.add(pair)
             app, cluster = self._instance(state, _APP), self._instance(state, _CLUSTER)
             for task in app.tasks:
-                rules.check_task(task, app, cluster)
+                check_task(task, app, cluster)
             if self._subject.invariants:
-                rules.check_users(self._subject.invariants, app, cluster, at_rest=False)
+                check_users(self._subject.invariants, app, cluster, at_rest=False)
 
     def _choices(self, state: State) -> tuple[list[int], list[int]]:
         steps, left = self._steps.all, state[_FAULTS]
+        if self._instance(state, _APP).was_torn_down:
+            return [], []
         spawns, calls = self._parties[_APP].offers(state[_APP])
         acts, mishaps = self._parties[_CLUSTER].offers(state[_CLUSTER])
         calm = [fifo[0] for fifo in state[_FIFOS:] if fifo] + spawns + acts
@@ -122,7 +130,7 @@ class _Walker:
                 check_rest(
                     self._subject, {name: self._instance(state, at) for at, name in enumerate(PARTIES)}
                 )
-                self._endings[tuple(map(rules.ending, app.handles.values()))] += 1
+                self._endings[tuple(map(ending, app.handles.values()))] += 1
         others = (*state[_TIMERS], *state[_STALE], *calls, *mishaps) if left else (*state[_TIMERS], *calls)
         return calm, [step for step in others if (fault := steps[step].fault) is None or fault in left]
 
@@ -169,14 +177,14 @@ class _Walker:
         while at:
             at, number = self._came_from[at]
             path.append(number)
-        world = World(self._scenario, self._subject)
-        try:
-            for step in map(self._steps.all.__getitem__, reversed(path)):
-                world.take(world.channels.get(step[:2], [step])[0])
-            world.settle()
-        except Broken as again:
-            broken = again
-        return shrink(Telling(world, broken), self._subject).violation()
+        with World(self._scenario, self._subject) as world:
+            try:
+                for step in map(self._steps.all.__getitem__, reversed(path)):
+                    world.take(world.channels.get(step[:2], [step])[0])
+                world.settle()
+            except Broken as again:
+                broken = again
+        return violation_of(Telling(world, broken))
 
 
 def _without(items: tuple[Any, ...], item: object) -> tuple[Any, ...]:

@@ -4,85 +4,31 @@ There is a FIFO for each pair of sender and receiver, since that is all the orde
 The real dispatcher keeps more order than that, so a run that is safe here is safe there.
 """
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from inspect import iscoroutinefunction
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
-from callsheet._model import checks
 from callsheet._model.requests import Launch
-from callsheet.actors import Collector, Monitor, Reaper, Submitter
 from callsheet.actors import messages as m
-from callsheet.actors.table import TaskTable
-from callsheet.testing._simulator import rules
-from callsheet.testing._simulator.application import Application
-from callsheet.testing._simulator.cluster import BRIEF, Cluster
-from callsheet.testing._simulator.processes import Elapsed
+from callsheet.testing._simulator.application.application import Application
+from callsheet.testing._simulator.application.executing import Executing
+from callsheet.testing._simulator.clusters.base import Cluster
+from callsheet.testing._simulator.clusters.machine import AgentTimer
+from callsheet.testing._simulator.clusters.ranks import Elapsed
+from callsheet.testing._simulator.rules import lending, waiting
+from callsheet.testing._simulator.rules.moments import check_users
+from callsheet.testing._simulator.rules.observing import Observing
+from callsheet.testing._simulator.rules.scheduling import Scheduling
+from callsheet.testing._simulator.rules.tasks import check_task
+from callsheet.testing._simulator.rules.timing import Timing
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step, Unset
+from callsheet.testing._simulator.subject import PARTIES, Subject, perform
 
-ROLES: dict[str, type] = {
-    "tasks": TaskTable,
-    "submitter": Submitter,
-    "monitor": Monitor,
-    "reaper": Reaper,
-    "collector": Collector,
-}
-PARTIES = (*ROLES, "backend")
 _IDLE_ROUNDS = 100
-
-
-class Subject(NamedTuple):
-    """What is being checked: the actors' classes and the user's invariants."""
-
-    actors: Mapping[str, Callable[[], Any]]
-    invariants: Sequence[rules.Invariant]
-
-    @classmethod
-    def of(cls, actors: Mapping[str, Any], invariants: Iterable[rules.Invariant]) -> "Subject":
-        checks.known("The simulator", actors, ROLES)
-        for role, given in actors.items():
-            if not (callable(given) and isinstance(given(), ROLES[role])):
-                raise TypeError(
-                    f"{role} must be a subclass of {ROLES[role].__name__}, or a function that makes "
-                    f"one, since every run needs a new one. It is {given!r}."
-                )
-        listed = (invariants,) if callable(invariants) else tuple(invariants)
-        if any(map(iscoroutinefunction, listed)):
-            raise TypeError(
-                "An invariant cannot be async, since nothing is awaited. Write it with a plain def."
-            )
-        return cls(ROLES | dict(actors), listed)
-
-    def make(self, party: str, stage: SimulatedStage, scenario: Scenario) -> Any:
-        if party == "backend":
-            return Cluster(stage, scenario)
-        actor = self.actors[party]()
-        if party == "tasks":
-            return Application(stage, scenario, actor)
-        actor._join(stage)
-        actor._hook_failed = _hook_failed
-        if isinstance(actor, Submitter) and scenario.warm:
-            actor._typical_seconds = BRIEF
-        if isinstance(actor, Collector):
-            stage.keeps_output_as_written = type(actor).keep is Collector.keep
-        return actor
-
-
-def _hook_failed(hook: str, error: Exception, consequence: str) -> None:
-    raise Broken("No hook raises", f"{hook}() did: {error!r}") from error
-
-
-def perform(stage: SimulatedStage, name: str, party: Any, message: Any) -> list[Step | Unset]:
-    """Have a party handle a message, and return what it sent."""
-    stage.acting, stage.outbox = name, []
-    try:
-        party.receive(message)
-    except Broken:
-        raise
-    except Exception as error:
-        raise Broken(f"No handler raises ({type(error).__name__})", f"the {name}'s did: {error}") from error
-    return stage.outbox
+_STEPS_PER_TASK = 1000
+_SECONDS_PER_STEP = 2.0**-20  # so that no two things happen at one time
 
 
 def launch_id_of(message: Any) -> int | None:
@@ -103,22 +49,28 @@ def elapsed(step: Step) -> Elapsed | None:
 
 
 def when_quiet(timers: Iterable[Step], app: Application, cluster: Cluster) -> list[Step]:
-    """Return what happens when no message is on its way and no process is about to move."""
-    due = [timer._replace(fault=None) for timer in timers]
-    if others := [timer for timer in due if timer.kind not in (m.Sweep, m.ReviewWorkload)]:
+    """Return what happens when no message is on its way and no process is about to move, soonest first."""
+    due = sorted((timer._replace(fault=None) for timer in timers), key=lambda timer: timer.due)
+    if others := [timer for timer in due if not timer.is_periodic]:
         return others
     if slow := cluster.slow_steps() + app.slow_steps():
-        rules.check_stops_are_enforced(app, cluster)
-        rules.check_nothing_stranded(app, cluster)
-        rules.check_no_call_stranded(app, cluster)
-    return slow or due
+        waiting.check_stops_are_enforced(app, cluster)
+        waiting.check_nothing_stranded(app, cluster)
+        waiting.check_no_call_stranded(app, cluster)
+    # An agent goes on looking at a worker that cannot be killed, long after its task has ended.
+    return slow or [timer for timer in due if app.table.live or timer.kind is not AgentTimer]
 
 
 def check_rest(subject: Subject, parties: Mapping[str, Any]) -> None:
     app, cluster = parties["tasks"], parties["backend"]
-    rules.check_rest(app, {name: party._leftovers() for name, party in parties.items()})
+    if app.was_torn_down:
+        return  # the other actors have gone with the engine
+    waiting.check_rest(app, {name: party._leftovers() for name, party in parties.items()})
+    # A host that is out of reach cannot answer, and then the real wait ends by its timeout.
+    if isinstance(app.submitting, Executing) and not (cluster.troubled or app.closed):
+        app.submitting.check_answered()
     if subject.invariants:
-        rules.check_users(subject.invariants, app, cluster, at_rest=True)
+        check_users(subject.invariants, app, cluster, at_rest=True)
 
 
 def never_rests(app: Application) -> Broken:
@@ -127,13 +79,18 @@ def never_rests(app: Application) -> Broken:
 
 
 class World:
+    """Use it in a `with` block, since a cluster of real code has descriptors and threads."""
+
     def __init__(self, scenario: Scenario, subject: Subject) -> None:
         self.scenario = scenario
-        self._subject = subject
-        self._stage = SimulatedStage(scenario)
-        self._parties = {name: subject.make(name, self._stage, scenario) for name in PARTIES}
+        self.subject = subject
+        self._stage = stage = SimulatedStage(scenario)
+        self._parties = {name: subject.make(name, stage, scenario) for name in PARTIES}
         self.app: Application = self._parties["tasks"]
         self.cluster: Cluster = self._parties["backend"]
+        self._timing = Timing(stage, self.app)
+        self._scheduling = Scheduling(stage, self._parties["submitter"], scenario.warm)
+        self._observing = Observing(stage, self.app, self.cluster)
         self.channels: dict[tuple[str, str], deque[Step]] = {}
         self.timers: list[Step] = []
         self.stale: list[Step] = []
@@ -141,26 +98,41 @@ class World:
         self.launches: dict[int, Launch] = {}
         self.taken: list[Step] = []
         self._ends_checked = 0
-        self._own_accord = {"tasks": self.app.calm_steps(), "backend": []}
+        self._own_accord = {"tasks": self.app.calm_steps(), "backend": self.cluster.calm_steps()}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.app.close()
+        self.cluster.close()
 
     def calm_steps(self) -> list[Step]:
         """Return what can happen next if nothing goes wrong. Nothing means that the world is at rest."""
+        if self.app.was_torn_down:
+            return []
         steps = [channel[0] for channel in self.channels.values()]
         steps += self._own_accord["tasks"]
         steps += self._own_accord["backend"]
-        return steps or when_quiet(self.timers, self.app, self.cluster)
+        return steps or self._when_quiet()
 
     def other_steps(self) -> list[Step]:
-        return [*self.timers, *self.stale, *self.app.faults(), *self.cluster.faults()]
+        return (
+            []
+            if self.app.was_torn_down
+            else [*self.timers, *self.stale, *self.app.faults(), *self.cluster.faults()]
+        )
 
     def take(self, step: Step) -> None:
         self.taken.append(step)
         sender, receiver = step[:2]
+        self._stage.time += _SECONDS_PER_STEP
         if sender == "clock":
-            if step.fault == "late":
-                self.stale.remove(step)
-            else:
-                del self.timers[[timer[:4] for timer in self.timers].index(step[:4])]
+            held = self.stale if step.fault == "late" else self.timers
+            # Of two that say the same, the sooner fires first.
+            timer = min((each for each in held if each[:4] == step[:4]), key=lambda each: each.due)
+            held.pop(next(at for at, each in enumerate(held) if each is timer))
+            self._stage.time = max(self._stage.time, timer.due)
             if (news := elapsed(step)) is not None:
                 self.cluster.receive(news)
         elif channel := self.channels.get((sender, receiver)):
@@ -168,8 +140,14 @@ class World:
             if not channel:
                 del self.channels[sender, receiver]
         party = self._parties[receiver]
-        for sent in perform(self._stage, receiver, party, step.message):
-            self._post(sent)
+        outbox = perform(self._stage, receiver, party, step.message)
+        for each in outbox:
+            self._post(each)
+        if self.app.was_torn_down:
+            return
+        sent = [each for each in outbox if isinstance(each, Step)]
+        for rules in (self._timing, self._scheduling, self._observing):
+            rules.see(step, sent)
         if receiver in self._own_accord:
             self._own_accord[receiver] = party.calm_steps()
             self._check(step)
@@ -177,24 +155,46 @@ class World:
     def settle(self) -> None:
         """Go on without further faults until nothing is left to happen."""
         idle: list[int] = []
+        most_steps = len(self.taken) + _STEPS_PER_TASK * (1 + len(self.scenario.tasks))
+        first = len(self.taken)
         while steps := self.calm_steps():
-            if steps[0].kind in (m.Sweep, m.ReviewCoreQueues, m.ReviewCalls, m.ReviewWorkload):
+            if steps[0].is_periodic or steps[0].kind in (m.ReviewCoreQueues, m.ReviewCalls):
                 idle.append(len(self.taken))
-                if len(idle) > _IDLE_ROUNDS:
-                    del self.taken[idle[0] :]  # a replay settles in the same way
-                    raise never_rests(self.app)
-            self.take(steps[0])
-            if len(self.taken) > 1000 * (1 + len(self.scenario.tasks)):
+            if len(idle) > _IDLE_ROUNDS or len(self.taken) > most_steps:
+                del self.taken[
+                    idle[0] if len(idle) > _IDLE_ROUNDS else first :
+                ]  # a replay settles in the same way
                 raise never_rests(self.app)
+            self.take(steps[0])
         for task in self.app.tasks:
-            rules.check_task(task, self.app, self.cluster)
-        check_rest(self._subject, self._parties)
+            check_task(task, self.app, self.cluster)
+        check_rest(self.subject, self._parties)
+        workload = self._scheduling.last_workload
+        if workload is not None and (workload.busy or workload.waiting) and not self.app.was_torn_down:
+            raise Broken("An elastic backend is told the true workload", "it never hears that all has ended")
+        if not self.app.was_torn_down:
+            self.cluster.stop()
+
+    def _when_quiet(self) -> list[Step]:
+        timer = min(
+            (each for each in self.timers if not each.is_periodic), key=lambda each: each.due, default=None
+        )
+        books = self._scheduling.books
+        self._timing.check(math.inf if timer is None else timer.due)
+        self._observing.check(timer, books)
+        steps = when_quiet(self.timers, self.app, self.cluster)
+        if timer is None:
+            self._scheduling.check_at_leisure(self.cluster.troubled or self.cluster.is_short)
+            lending.check_loans(books, self.app, self.cluster)
+            lending.check_hold_ups(books, self.app, self._observing.unread)
+        return steps
 
     def _post(self, sent: Step | Unset) -> None:
         if isinstance(sent, Unset):
             if sent.timer in self.timers:
                 self.timers.remove(sent.timer)
-                self.stale.append(sent.timer._replace(fault="late"))
+                if sent.timer.kind is not AgentTimer:  # which is a call, and so is never on its way
+                    self.stale.append(sent.timer._replace(fault="late"))
         elif sent.sender == "clock":
             self.timers.append(sent)
         else:
@@ -205,14 +205,14 @@ class World:
     def _check(self, step: Step) -> None:
         """Check the task that the step was about. The application checks every task's history itself."""
         if step.receiver == "tasks":
-            number = step.message.task
+            number = getattr(step.message, "task", None)
         else:
             launch = self.launches.get(launch_id_of(step.message) or 0)
             number = launch and launch.job.id
         # The end of a service ends its calls in the same step.
         ended = list(self.app.woken)[self._ends_checked :]
         self._ends_checked += len(ended)
-        for each in dict.fromkeys([number, *ended] if number else ended):
-            rules.check_task(self.app.tasks[each - 1], self.app, self.cluster)
-        if self._subject.invariants:
-            rules.check_users(self._subject.invariants, self.app, self.cluster, at_rest=False)
+        for each in dict.fromkeys([number, *ended] if number and number > 0 else ended):
+            check_task(self.app.tasks[each - 1], self.app, self.cluster)
+        if self.subject.invariants:
+            check_users(self.subject.invariants, self.app, self.cluster, at_rest=False)

@@ -11,6 +11,7 @@ from callsheet._model import inside
 
 WINDOW = 2
 """After so many items a generator waits for `MayYield`."""
+ITEM_BYTES = 100
 
 
 @dataclass(slots=True)
@@ -23,6 +24,7 @@ class Script:
     awaited: set[int] = field(default_factory=set)
     """Those of them that it waits for now."""
     yielded: int = 0
+    yielded_nonsense: bool = False
     is_held_back: bool = False
 
     @property
@@ -66,5 +68,6 @@ class Script:
             self.pending.remove(answer.number)
 
 
-def item(number: int, rank: object) -> str:
-    return f"item {number} of {rank}"
+def item(number: int, rank: object) -> list[str]:
+    """It can be changed, as a reader's items can."""
+    return [f"item {number} of {rank}"]

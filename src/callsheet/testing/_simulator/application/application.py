@@ -3,47 +3,50 @@
 It also checks each task's history after every step, since a wrong state may last for one step only.
 """
 
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import replace
 from signal import SIGUSR1
 from typing import Any, NamedTuple, cast
 
+from callsheet._engine.engine import Engine
+from callsheet._engine.file_checks import FileChecks
 from callsheet._model import inside
-from callsheet._model.requests import Answer, Launch, Lineage
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.requests import Answer, Job, Launch, Lineage
 from callsheet._runtime.handle import Handle
-from callsheet._runtime.waiters import Waiters
+from callsheet._runtime.services import finish_tasks_then_services
+from callsheet._runtime.waiters import Listener, Waiters
 from callsheet.actors import messages as m
 from callsheet.actors.call import CallActor
 from callsheet.actors.dependencies import Dependencies
+from callsheet.actors.observer import Observer
 from callsheet.actors.sending_ahead import window
 from callsheet.actors.service import ServiceActor
 from callsheet.actors.table import TaskTable
 from callsheet.actors.task import TaskActor
 from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import State
-from callsheet.testing._simulator.cluster import BRIEF
-from callsheet.testing._simulator.parts import Part
-from callsheet.testing._simulator.readers import Reader
+from callsheet.testing._simulator.application.calls import Call, call
+from callsheet.testing._simulator.application.engine import Routine, SimulatedEngine
+from callsheet.testing._simulator.application.executing import Executing
+from callsheet.testing._simulator.application.mapping import MapReading
+from callsheet.testing._simulator.application.readers import Reader
+from callsheet.testing._simulator.application.record import Record
+from callsheet.testing._simulator.application.submitting import Spawning
+from callsheet.testing._simulator.clusters.base import BRIEF
+from callsheet.testing._simulator.parts import Part, Target
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
 
-CALLS = (
-    *("spawns", "cancels", "kills", "asks for the stacks of", "shuts down", "forwards a signal"),
-    *("closes", "stops", "streams", "reads from", "turns slow to read from", "drops the stream of"),
-    *("waits for its record", "has room in its record"),
-)
+BREAKDOWN = Verdict.of(Failure(FailureKind.LOST, "The simulated runtime broke down"))
 _HISTORIES = {
     (State.NEW, *middle, *end)
     for middle in ((), (State.RUNNING,))
     for end in ((), (State.FAILED,), (State.CANCELED,), (State.DONE,))
 } - {(State.NEW, State.DONE)}
-
-
-class Call(NamedTuple):
-    """Something that the application does. The verb reads in a story."""
-
-    verb: str
-    task: int | None = None
-    name: str = ""
 
 
 class Outcome(NamedTuple):
@@ -62,13 +65,21 @@ class Origin(NamedTuple):
 
 
 class Application:
-    """It stands where the runtime does, and so is also the table's `Waiters`."""
+    """It stands where the runtime does, and hears all that the table tells its `Waiters`."""
 
     def __init__(self, stage: SimulatedStage, scenario: Scenario, table: TaskTable) -> None:
         self._stage = stage
         self._scenario = scenario
         self.table = table
-        table.waiters = self
+        self.engine = SimulatedEngine(stage, table)
+        self._waiters = Waiters(cast(Engine, self.engine), logs_unseen_failures=False)
+        file_checks = FileChecks(cast(Engine, self.engine))
+        self.record: Record | None = None
+        if scenario.stored is not None:
+            keys = [scenario._parts[name].job.options.key for name in scenario.stored]
+            self.record = Record(self.engine, file_checks, keys)
+        cache = None if self.record is None else self.record.cache
+        TaskTable.__init__(table, self, cache, self._add_inputs, deepcopy, file_checks.after_task)
         table._join(stage)
         self.tasks: list[TaskActor] = []
         self.handles: dict[str, Handle[Any]] = {}
@@ -86,77 +97,101 @@ class Application:
         """For each service that it has asked to stop, how many tasks there were by then."""
         self.last_sent: dict[int, int] = {}
         """For each cancelled call, the last launch id that any call had been given by then."""
+        self.warnings: dict[str, str] = {}
+        self.on_news: Callable[[str, TaskDetails, Any], None] = lambda news, task, details: None
+        self.was_torn_down = False
+        """Whether its engine has stopped, with the tasks that are left ended at once."""
         self._waits_for_record = False
-        self._unspawned = [name for name, part in scenario._parts.items() if part.parent is None]
+        self._closing: Routine | None = None
+        self.submitting = self._way_to_submit()
+        pool = self.submitting.pool if isinstance(self.submitting, Executing) else None
+        self.observers: list[Observer] = [each for each in (self.record, pool) if each is not None]
+        stage.observers.replace(self.observers)
+        stage.find = table.live.get
+
+    def _way_to_submit(self) -> Spawning:
+        parts, way = self._scenario._parts, self._scenario.through
+        names = [name for name, part in parts.items() if part.parent is None]
+
+        def spawn(name: str, on_end: Listener | None) -> Handle[Any]:
+            return self._spawn(parts[name], None, on_end)
+
+        common = names, spawn, lambda: len(self.tasks) + 1
+        if way == "executor":
+            return Executing(*common, self.engine)
+        return Spawning(*common) if way == "spawn" else MapReading(*common, self.engine, way)
+
+    def close(self) -> None:
+        self.submitting.close()
+        if self._closing is not None:
+            self._closing.close()
 
     # What it can do next
 
     def calm_steps(self) -> list[Step]:
-        if self._waits_for_record:
-            return [_step(Call("has room in its record")), *self._own_steps()]
-        return self._own_steps()
-
-    def _own_steps(self) -> list[Step]:
-        if self.closed:
-            return []
-        steps = [_step(Call("spawns", len(self.tasks) + 1, name)) for name in self._unspawned[:1]]
-        steps += [
-            _call(verb, r.task) for r in self.readers.values() if not r.is_slow and (verb := r.next_verb())
-        ]
-        services = self.table.services
-        # As `finish_tasks_then_services` does.
-        is_their_turn = self.table.closing and services and self.table.only_services_are_left()
-        if is_their_turn and (newest := max(services)) not in self.stopped:
-            steps.append(_call("stops", services[newest]))
-        return steps
+        steps = [call("has room in its record")] * self._waits_for_record
+        if not self.closed:
+            steps += self.submitting.calm_steps()
+            steps += [
+                call(v, r.task) for r in self.readers.values() if not r.is_slow and (v := r.next_verb())
+            ]
+            steps += [call("goes on closing")] * bool(self._closing and self._closing.can_go_on)
+        return steps + (self.record.calm_steps() if self.record else [])
 
     def slow_steps(self) -> list[Step]:
         """Return what it does only when all else has settled."""
-        reads = [_call(verb, each.task) for each in self.readers.values() if (verb := each.next_verb())]
-        return [] if self.closed else reads or self._closing()
+        reads = [call(verb, each.task) for each in self.readers.values() if (verb := each.next_verb())]
+        return [] if self.closed else reads + self.submitting.slow_steps() or self._leaving()
 
     def faults(self) -> Iterator[Step]:
+        if not self.closed:
+            yield from self.submitting.faults()
         for task in self.table.live.values():
-            yield _call("cancels", task, "cancel")
-            yield _call("kills", task, "cancel_without_grace")
+            yield call("cancels", task, "cancel")
+            yield call("kills", task, "cancel_without_grace")
             if "stacks" in self._stage.features:
-                yield _call("asks for the stacks of", task, "stacks")
+                yield call("asks for the stacks of", task, "stacks")
             if task.id in self.table.services and task.id not in self.stopped:
-                yield _call("stops", task, "shutdown")
+                yield call("stops", task, "shutdown")
             if (reader := self.readers.get(task.id)) is not None and reader.is_open:
-                yield _call("drops the stream of", task, "cancel")
+                yield call("drops the stream of", task, "cancel")
                 if not reader.is_slow:
-                    yield _call("turns slow to read from", task, "slow")
+                    yield call("turns slow to read from", task, "slow")
         if self.table.live and not self.closed:
-            yield _step(Call("shuts down"), "shutdown")
-            yield _step(Call("forwards a signal"), "forward")
+            yield from (call("shuts down", fault="shutdown"), call("forwards a signal", fault="forward"))
+            if self._scenario._needs_agents or self._scenario.through != "spawn":
+                yield from (call("loses its loop", fault="shutdown"), call("breaks down", fault="shutdown"))
             if not self._waits_for_record:
-                yield _step(Call("waits for its record"), "slow")
-            yield from self._closing()  # which is no fault, and like a timer may come at any moment
+                yield call("waits for its record", fault="slow")
+            yield from self._leaving()  # which is no fault, and like a timer may come at any moment
 
-    def _closing(self) -> list[Step]:
+    def _leaving(self) -> list[Step]:
         """Leaving the block changes something only for services and streams."""
         matters = self.table.services or any(task in self.table.live for task in self.readers)
-        return [_step(Call("closes"))] if matters and not (self._unspawned or self.table.closing) else []
+        return [call("closes")] if matters and self.submitting.is_done and self._closing is None else []
 
     def receive(self, message: Any) -> None:
         if type(message) is Call:
             self._do(message)
-        else:
+        elif hasattr(message, "task"):
             self._tell(message)
+        else:
+            assert self.engine.added_actor is not None
+            self.engine.added_actor.receive(message)
+        while self.engine.calls and not isinstance(self.submitting, Executing):  # no other thread made them
+            self.engine.calls.popleft()()
         for task in self.tasks:
             self._check_history(task)
         for child in self.origins:
             self._check_parent(self.tasks[child - 1])
+        self.submitting.check(at_rest=False)
 
     def _leftovers(self) -> list[object]:
         return self.table._leftovers()
 
-    def _do(self, call: Call) -> None:
-        verb, task = call.verb, call.task or 0
+    def _do(self, done: Call) -> None:
+        verb, task = done.verb, done.task or 0
         match verb:
-            case "spawns":
-                self._spawn(self._scenario._parts[self._unspawned.pop(0)], None)
             case "cancels" | "kills":
                 self._tell(m.Cancel(task, None if verb == "cancels" else 0.0))
             case "asks for the stacks of":
@@ -167,31 +202,51 @@ class Application:
             case "shuts down":
                 self.closed = True
                 self.table.cancel_all()
+            case "loses its loop" | "breaks down":
+                self._tear_down(BREAKDOWN if verb == "breaks down" else None)
             case "waits for its record" | "has room in its record":
                 self._waits_for_record = verb == "waits for its record"
                 self._stage.submitter.tell(m.Hold(self._waits_for_record))
-            case "closes":
-                self._tell(m.BeginClosing())
+            case "hears from its record" | "hears all from its record":
+                assert self.record is not None
+                self.record.answer(every="all" in verb)
+            case "closes" | "goes on closing":
+                self._closing = self._closing or Routine(
+                    finish_tasks_then_services(cast(Engine, self.engine))
+                )
+                self._closing.go_on()
+                if self._closing.is_over and self.table.live:
+                    raise Broken("Closing waits for every task", f"{len(self.table.live)} have not ended")
             case "stops":
-                self.stopped[task] = len(self.tasks)
                 self._tell(m.StopService(task))
-            case _:
+            case "streams" | "reads from" | "turns slow to read from" | "drops the stream of":
                 self.readers[task].do(verb)
+            case _:
+                self.submitting.do(done)
+
+    def _tear_down(self, verdict: Verdict | None) -> None:
+        self.closed = self.was_torn_down = True
+        left = list(self.table.live.values())
+        self.table.end_all(verdict)
+        for task in left:
+            if (task.state, task.failure) != (
+                (State.FAILED, verdict.failures[0]) if verdict else (State.CANCELED, None)
+            ):
+                raise Broken(
+                    "A runtime that stops ends its tasks", f"{task.name} is {task.state}: {task.failure}"
+                )
 
     def _tell(self, message: Any) -> None:
         task = self.table.live.get(message.task)
         if task is not None and type(message) is m.Cancel:
             self._note_cancel(task)
+        elif type(message) is m.StopService:
+            self.stopped.setdefault(message.task, len(self.tasks))
         self.table.receive(message)
         if task is not None and type(message) is m.OpenStream and task.items is not None:
             self.readers[task.id].gathered = len(task.items.unread or ())
         # A closing runtime gives up on a stream that is not read.
-        if (
-            task is not None
-            and type(message) is m.ReaderIdle
-            and task.cancel_requested
-            and self.table.closing
-        ):
+        if task is not None and type(message) is m.ReaderIdle and task.cancel_requested and self._closing:
             self._note_cancel(task)
 
     def _note_cancel(self, task: TaskActor) -> None:
@@ -201,7 +256,7 @@ class Application:
 
     # Spawning, for itself and for tasks
 
-    def _spawn(self, part: Part, origin: Origin | None) -> None:
+    def _spawn(self, part: Part, origin: Origin | None, on_end: Listener | None = None) -> Handle[Any]:
         job = part.job._replace(id=len(self.tasks) + 1)
         if origin is not None:
             self.origins[job.id] = origin
@@ -212,6 +267,8 @@ class Application:
         if part.service is not None:
             service = self._latest(part.service, None)
             assert isinstance(service, ServiceActor)
+            options = job.options._replace(on=Target(service.id, service.name))
+            job = job._replace(plan=replace(job.plan, options=options))
             task = CallActor(self.table, job, self._stage.now(), service)
         elif job.plan.service is not None:
             task = ServiceActor(self.table, job, self._stage.now())
@@ -222,12 +279,33 @@ class Application:
             task = self.table.task_class(self.table, job, self._stage.now())
         if part.after:
             self.upstream[job.id] = [self._latest(name, origin) for name in part.after]
-            task.dependencies = Dependencies(list(self.upstream[job.id]))
-        if part.items and origin is None:
-            self.readers[job.id] = Reader(task, self._stage)
+            task.dependencies = Dependencies(list(self.upstream[job.id]), self._takes_value(task))
+        if part.items and origin is None and self._scenario.through == "spawn":
+            self.readers[job.id] = Reader(task, self._waiters)
         self.tasks.append(task)
-        self.handles[job.name] = Handle(task, cast(Waiters, None))  # which can be read, but not awaited
+        handle = self.handles[job.name] = task.owner = Handle(task, self._waiters, (), on_end)
+        if self.record is not None:
+            task.cache_entry, consults = self.record.enter(task)
+            if consults:
+                task.dependencies = task.dependencies or Dependencies([])
+                task.dependencies.consult_cache = True
+        if origin is None:
+            self._stage.observers.call(self._stage.observers.on_spawned, task)
         self.table.admit(task)
+        return handle
+
+    def _takes_value(self, task: TaskActor) -> bool:
+        """A function is given the value of its first dependency, unless that goes to a stream."""
+        first, *_ = self.upstream[task.id]
+        is_streamed = first.id in self.readers and self.readers[first.id].was_opened
+        return task.job.plan.program is None and not is_streamed
+
+    def _add_inputs(self, job: Job, values: list[object]) -> Job:
+        first, *_ = self.upstream[job.id]
+        own = first.location if isinstance(first, ServiceActor) else first.value
+        if values != [own] or own is None or (type(own) is list and own is values[0]):
+            raise Broken("A task gets a copy of its dependency's value", f"{job.name} gets {values}")
+        return job._replace(inputs=pickle.dumps(first.name))
 
     def _latest(self, name: str, origin: Origin | None) -> TaskActor:
         """Return the task that plays a part, among those of the same spawner."""
@@ -267,20 +345,25 @@ class Application:
             raise Broken("A waiter wakes once, at the end", f"{task.job.name} wakes it as {task.state}")
         self.woken[task.job.id] = Outcome(task.timeline, task.current_attempt.stdout)
         self.asking.discard(task.id)
+        self.on_news("ended", task, None)
+        self._waiters.task_ended(task)
         if (origin := self.origins.get(task.id)) is not None:
             self._answer(origin, inside.TaskEnded(origin.number, None, task.state is State.DONE))
 
     def output_changed(self, task: TaskDetails) -> None:
-        pass  # nobody follows the logs here
+        self.on_news("output", task, None)
 
     def stacks_arrived(self, task: TaskDetails, stacks: dict[int, str]) -> None:
         self.asking.discard(task.id)
+        self.on_news("stacks", task, stacks)
 
     def stream_is_unread(self, task: TaskDetails) -> None:
-        pass  # which leads at most to a warning
+        self.on_news("unread", task, None)
 
     def warn(self, topic: str, message: str) -> None:
-        pass  # a story shows all that a warning could say
+        if not (topic and message) or "None" in message:
+            raise Broken("A warning says what is wrong", f"one about {topic!r} says {message!r}")
+        self.warnings.setdefault(topic, message)
 
     def _check_parent(self, child: TaskActor) -> None:
         spawner = self.origins[child.id].launch.job
@@ -314,11 +397,3 @@ def _lineage(parent: TaskActor) -> Lineage:
     holders = {parent.id, parent.service.id} if isinstance(parent, CallActor) else {parent.id}
     ancestors = frozenset(holders).union(above.ancestors if above else ())
     return Lineage(parent.id, ancestors, 1 + (above.depth if above else 0), parent.works_for_a_service)
-
-
-def _call(verb: str, task: TaskDetails, fault: str | None = None) -> Step:
-    return _step(Call(verb, task.id, task.name), fault)
-
-
-def _step(call: Call, fault: str | None = None) -> Step:
-    return Step("app", "tasks", Call, call, fault)

@@ -1,11 +1,11 @@
 """What a backend relies on. The cluster checks these as it is asked to do things, and as ranks start."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from callsheet._model.requests import Job
+from callsheet._model.facts import Exited, LaunchFailed
+from callsheet._model.requests import Job, Launch
 from callsheet._model.resources import Host
-from callsheet.actors.submitter.counted import counts_of
-from callsheet.testing._simulator.processes import Rank, label
+from callsheet.testing._simulator.clusters.ranks import Rank, label
 from callsheet.testing._simulator.stage import Broken
 
 _ROUNDING = 1e-6
@@ -35,13 +35,19 @@ def check_booking(host: Host, tenants: list[Rank], everyone: Iterable[Rank]) -> 
         )
 
 
-def check_resources(totals: Mapping[str, int], tenants: Iterable[Rank]) -> None:
+def check_resources(launch: Launch, totals: Mapping[str, int], tenants: Iterable[Rank]) -> None:
     """A launch takes them once, however many ranks it has."""
     launches = {rank.launch.attempt: rank.launch for rank in tenants}.values()
-    for name, total in totals.items():
-        if sum(dict(counts_of(each.job.plan.demand)).get(name, 0) for each in launches) > total:
+    for name in launch.job.options.resources or ():
+        total = getattr(name, "total", None) or totals[name]  # a group's limit brings its own
+        if sum(dict(each.job.options.resources or ()).get(name, 0) for each in launches) > total:
             holders = " and ".join(map(label, launches))
             raise Broken("No resource is booked twice", f"{holders} take more than {total} of {name!r}")
+
+
+def check_reports(job: Job, reports: Sequence[object]) -> None:
+    if len(reports) != job.options.size:
+        raise Broken("Files are judged by what every rank saw", f"the look at {job.name} gets {reports}")
 
 
 def check_call(home: Rank) -> None:
@@ -87,3 +93,22 @@ def check_relaunch(earlier: Rank) -> None:
     """An attempt that had not started on a host that left is launched again, under its old number."""
     if earlier.started:
         raise Broken("A task runs at most once", f"{earlier} has started, and is launched again")
+
+
+def check_still_wanted(rank: Rank) -> None:
+    if not (rank.waiting or rank.troubled):
+        raise Broken("What was given back or called off never starts", f"{rank} does")
+
+
+def check_reported_end(rank: Rank, fact: Exited | LaunchFailed) -> None:
+    """Hold what a real backend says against what happened."""
+    if rank.troubled or rank.end is not None:
+        return
+    if rank.alive or rank.remains:
+        raise Broken("Terminal means finished", f"the end of {rank} is reported, but it is not dead")
+    if rank.started and not (isinstance(fact, Exited) and fact.started):
+        raise Broken("A task that ran has RUNNING in its history", f"{rank} ran, and is said not to have")
+    if isinstance(fact, Exited) and rank.exit_code is not None and fact.exit_code != rank.exit_code:
+        if not (rank.lost_worker or rank.is_out_of_memory or rank.home):
+            detail = f"{rank} ended with {rank.exit_code}, and is said to have with {fact.exit_code}"
+            raise Broken("A rank's own end is reported", detail)

@@ -1,36 +1,26 @@
 """The application's reading of a generator's stream, by way of the real `ItemReader`."""
 
-from typing import cast
-
 from callsheet._runtime.streams import ItemReader
 from callsheet._runtime.waiters import Waiters
 from callsheet.actors.messages import Cancel
 from callsheet.actors.view import TaskDetails
-from callsheet.testing._simulator.stage import SimulatedStage
-
-
-class _Messenger:
-    """All that an `ItemReader` needs of the runtime's waiters and engine."""
-
-    def __init__(self, stage: SimulatedStage) -> None:
-        self._stage = stage
-        self.engine = self
-
-    def tell_task(self, message: object) -> None:
-        self._stage.tasks.tell(message)
 
 
 class Reader:
     """It may open the stream at any time, even after the task's end, and takes one item at a step."""
 
-    def __init__(self, task: TaskDetails, stage: SimulatedStage) -> None:
+    def __init__(self, task: TaskDetails, waiters: Waiters) -> None:
         self.task = task
-        self._messenger = _Messenger(stage)
+        self._waiters = waiters
         self._items: ItemReader | None = None
         self.is_slow = self.is_dropped = self.is_finished = False
         self.gathered = 0
         """How many items had come before the task heard of the stream."""
         self.read: list[object] = []
+
+    @property
+    def was_opened(self) -> bool:
+        return self._items is not None
 
     @property
     def is_open(self) -> bool:
@@ -45,12 +35,12 @@ class Reader:
 
     def do(self, verb: str) -> None:
         if self._items is None:
-            self._items = ItemReader(self.task, cast(Waiters, self._messenger))
+            self._items = ItemReader(self.task, self._waiters)
         elif verb == "turns slow to read from":
             self.is_slow = True
         elif verb == "drops the stream of":
             self.is_dropped = True
-            self._messenger.tell_task(Cancel(self.task.id))
+            self._waiters.engine.tell_task(Cancel(self.task.id))
         elif (unread := self._items.unread()) is None:
             self.is_finished = True
         else:

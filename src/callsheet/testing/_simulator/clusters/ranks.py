@@ -12,7 +12,7 @@ from typing import NamedTuple
 from callsheet._model import facts
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Slot
-from callsheet.testing._simulator.scripts import Script
+from callsheet.testing._simulator.clusters.scripts import Script
 
 VERBS = (
     "starts|is seen to run|writes|beats|returns|raises|segfaults|dies of the signal|cannot start|turns slow"
@@ -21,6 +21,9 @@ VERBS = (
     "|reports on an unknown task|reports nonsense|blocks in its next call"
     "|gets ready|spawns a child|waits for a child|gives up waiting|cancels a child|returns early|yields"
     "|waits for all children|is taken away|joins again"
+    "|complains|returns late|outgrows its memory|finds a file amiss|yields nonsense|joins a world|forks"
+    "|changes its worker|gets a neighbour|nears its end|may get neighbours|gets no neighbours"
+    "|runs short of processes|is short of descriptors"
 )
 
 
@@ -35,6 +38,15 @@ class Act(NamedTuple):
 class HostAct(NamedTuple):
     verb: str
     host: str
+
+
+class Turn(NamedTuple):
+    """Real code goes on: an agent's, a worker's or a backend's. The first two fields read in a story."""
+
+    who: str
+    what: str
+    kind: str
+    """Turns of one kind share a drawn priority."""
 
 
 class Elapsed(NamedTuple):
@@ -55,6 +67,20 @@ class Rank:
     signal: int = 0
     traits: set[str] = field(default_factory=set)
     written: str = ""
+    complained: str = ""
+    """What it wrote to stderr."""
+    forwarded: bool = False
+    """Whether a signal that the application passed on has reached it."""
+    exit_code: int | None = None
+    """As it really ended."""
+    remains: int = 0
+    """How many of its processes are alive after its own code has ended."""
+    lost_worker: bool = False
+    """Whether its worker died after its code had ended, and before that end was safe."""
+    is_overdue: bool = False
+    """Whether it returned only after its `timeout`."""
+    is_out_of_memory: bool = False
+    found_file_amiss: bool = False
     end: facts.Exited | facts.LaunchFailed | None = None
     """As it was reported."""
     troubled: bool = False
@@ -64,6 +90,7 @@ class Rank:
 
     # Of a service
     ready: bool = False
+    in_a_world: bool = False
     dismissed: bool = False
     killed: bool = False
     """Whether its agent has sent it SIGKILL, to end one of its calls."""
@@ -79,8 +106,21 @@ class Rank:
         return label(self.launch, self.slot.rank)
 
     @property
-    def value(self) -> str:
-        return f"value of {self}"
+    def value(self) -> list[str]:
+        """It can be changed, as the application's values can."""
+        return [f"value of {self}"]
+
+    @property
+    def stack(self) -> str:
+        return f'  File "{self}", line 1, in {"handler" if self.signal else "work"}\n'
+
+    @property
+    def usage(self) -> facts.Usage:
+        return facts.Usage(1.0 + self.slot.rank, 100 + self.slot.rank)
+
+    @property
+    def is_own_job(self) -> bool:
+        return self.launch.job.id < 0
 
     @property
     def doomed(self) -> bool:
@@ -120,5 +160,7 @@ class Rank:
 def label(launch: Launch, rank: int | None = None) -> str:
     """Return "train", "train#2" for its second attempt, or "train#2[1]" for a rank of that."""
     job = launch.job
+    if job.id < 0:
+        return f"look at files {-job.id}"
     name = job.name if job.attempt == 1 else f"{job.name}#{job.attempt}"
     return name if rank is None or launch.size is None else f"{name}[{rank}]"

@@ -1,6 +1,7 @@
-"""The fake backend and operating system. It keeps the same contract as a node agent, and no more.
+"""A model of a backend and its hosts. It keeps the same contract as a node agent, and no more.
 
-It knows what really happened to each rank, which the actors only hear about. `rules` compares the two.
+It has few states, so a walk can visit them all. And it can misbehave as no agent does, by repeating itself,
+contradicting itself or blocking.
 """
 
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from typing import Any
 
 from callsheet._model import facts, inside
 from callsheet._model.failures import FailureKind
-from callsheet._model.packing import PackedError
 from callsheet._model.requests import (
     Abandon,
     Answer,
@@ -22,39 +22,38 @@ from callsheet._model.requests import (
     Workload,
 )
 from callsheet._model.serving import SERVICE_ENDED, CallsOf
-from callsheet.actors.actor import Actor
 from callsheet.actors.messages import BackendBroke
-from callsheet.testing._simulator import contract
-from callsheet.testing._simulator.parts import READY_TEXT
-from callsheet.testing._simulator.processes import Act, Elapsed, HostAct, Rank, label
+from callsheet.testing._simulator.clusters import contract
+from callsheet.testing._simulator.clusters.base import (
+    BRIEF,
+    LONG,
+    NO_HOST_COMES,
+    OUT_OF_MEMORY,
+    RAISED,
+    Cluster,
+    act,
+    host_act,
+    stop_key,
+)
+from callsheet.testing._simulator.clusters.ranks import Act, HostAct, Rank
+from callsheet.testing._simulator.parts import PORT_NUMBER, READY_TEXT
 from callsheet.testing._simulator.scenario import Scenario
-from callsheet.testing._simulator.scripts import Script, item
-from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
+from callsheet.testing._simulator.stage import SimulatedStage, Step
 
-BRIEF = 1e-4
-NO_HOST_COMES = "No simulated host will come for it"
-_LONG = 1.0
 _UNKNOWN_ATTEMPT = 10**6
-_PORT = 8000
 _NONSENSE = TypeError("simulated")
-_RAISED = facts.Problem(FailureKind.RAISED, "", PackedError.of_text("ValueError", "simulated", "ValueError"))
+_FRESH_SECONDS, _LAST_SECONDS = 1000.0, 3.0  # how long a host has left: more than any timeout, and less
 
 
-class Cluster(Actor):
+class ModelCluster(Cluster):
+    answers_at_once = True
+
     def __init__(self, stage: SimulatedStage, scenario: Scenario) -> None:
-        self._join(stage)
-        self._scenario = scenario
+        super().__init__(stage, scenario)
         self._core_queues = "lanes" in stage.features
-        self.ranks: dict[tuple[int, int], Rank] = {}
-        self.in_start_order: list[tuple[int, int]] = []
-        self.health = {host.name: "up" for host in stage.hosts}
-        self.leaving: set[str] = set()
-        self.were_taken: set[str] = set()
-        self._wants_hosts = False
-        self.stopped: set[object] = set()
-        self.overdue: set[int] = set()
+        self._wants_hosts = self._expects_hosts = False
+        self._ending: set[str] = set()
         self.blocked: dict[int, Launch] = {}
-        self.troubled = self.hurried = False
         self._next_call_blocks = self._has_strayed = False
 
     # What can happen next
@@ -71,87 +70,80 @@ class Cluster(Actor):
                 and (core_queue is None or core_queue not in taken)
                 and rank.launch.attempt not in self.blocked
             ):
-                steps.append(_act("starts", rank))
+                steps.append(act("starts", rank))
             taken.add(core_queue)
             if rank.alive:
                 if not rank.announced:
-                    steps.append(_act("is seen to run", rank))
+                    steps.append(act("is seen to run", rank))
                 if rank.doomed:
-                    steps.append(_act("dies of the signal", rank))
+                    steps.append(act("dies of the signal", rank))
                 elif not rank.traits:
-                    steps += [_act(verb, rank) for verb in rank.next_verbs()]
+                    steps += [act(verb, rank) for verb in rank.next_verbs()]
         for host, state in self.health.items():
             if state == "abandoned":
-                steps.append(_host_act("comes back", host))
+                steps.append(host_act("comes back", host))
             elif state == "written off" and self._wants_hosts:
-                steps.append(_host_act("joins again", host))
+                steps.append(host_act("joins again", host))
         return steps
 
     def slow_steps(self) -> list[Step]:
-        """Return what happens only when all else has settled."""
-        return [
-            _act(verb, rank)
-            for rank in self.ranks.values()
-            if rank.alive and self.health[rank.slot.host] == "up"
-            for verb in rank.next_verbs()
-        ] or [
-            _host_act("is lost for good", host) for host in sorted(self.leaving) if self.health[host] == "up"
-        ]
+        leaving = (host for host in sorted(self.leaving) if self.health[host] == "up")
+        steps = super().slow_steps() or [host_act("is lost for good", host) for host in leaving]
+        return steps or [host_act("gets no neighbours", self._stage.hosts[0].name)] * self._expects_hosts
 
     def faults(self) -> Iterator[Step]:
         starting = {step.message[1:] for step in self.calm_steps() if step.message.verb == "starts"}
         for key, rank in self.ranks.items():
             if self.health[rank.slot.host] != "silent":
-                yield from (_act(verb, rank, fault) for verb, fault in self._mishaps(rank, key in starting))
+                yield from (act(verb, rank, fault) for verb, fault in self._mishaps(rank, key in starting))
         for host, state in self.health.items():
             if state == "up":
-                yield _host_act("restarts", host, "host_loss")
+                yield host_act("restarts", host, "host_loss")
                 if self._stage.elastic and host not in self.leaving:
-                    yield _host_act("is taken away", host, "host_loss")
+                    yield host_act("is taken away", host, "host_loss")
+                    if host not in self._ending:
+                        yield host_act("nears its end", host, "host_loss")
                 if "ping" in self._stage.features:
-                    yield _host_act("falls silent", host, "silence")
+                    yield host_act("falls silent", host, "silence")
             if state in ("up", "abandoned"):
-                yield _host_act("is lost for good", host, "host_loss")
+                yield host_act("is lost for good", host, "host_loss")
             if state == "abandoned":
-                yield _host_act("falls silent", host, "silence")
+                yield host_act("falls silent", host, "silence")
             if state == "written off":
-                yield _host_act("comes back", host, "host_loss")
+                yield host_act("comes back", host, "host_loss")
         first = self._stage.hosts[0].name
+        if self._stage.elastic and len(self.hosts) == len(self._scenario.hosts):
+            yield host_act("gets a neighbour", first, "host_loss")
+            if not self._expects_hosts:
+                yield host_act("may get neighbours", first, "host_loss")
+        if self._scenario._needs_agents and not self.is_short:
+            yield host_act("is short of descriptors", first, "launch_failure")
         if not self._has_strayed:
-            yield _host_act("reports on an unknown task", first, "duplicate")
+            yield host_act("reports on an unknown task", first, "duplicate")
         if not self._core_queues:
-            yield _host_act("reports nonsense", first, "backend_error")
+            yield host_act("reports nonsense", first, "backend_error")
         if not (self._core_queues or self._next_call_blocks):
-            yield _host_act("blocks in its next call", first, "blocked_call")
+            yield host_act("blocks in its next call", first, "blocked_call")
 
     def _mishaps(self, rank: Rank, starting: bool) -> Iterator[tuple[str, str]]:
         is_call = rank.home is not None  # which has no process of its own
         if starting and not is_call:
             yield "cannot start", "launch_failure"
         if rank.alive:
-            yield "writes", "output"
-            ends_with_service = is_call and rank.signal == SIGKILL  # as `ServiceCalls` has it
-            if not ends_with_service and (
-                rank.launch.program is not None or rank.dismissed or not rank.ready
-            ):
-                yield "raises", "raise"
-            if not is_call:
-                yield "segfaults", "crash"
-            if rank.launch.job.options.stall_timeout:
+            options = rank.launch.job.options
+            yield from self._mishaps_of_code(rank)
+            if options.stall_timeout:
                 yield "beats", "output"
-            if not rank.traits:
-                yield from (("turns slow", "slow"), ("turns deaf", "ignored_sigterm"))
-                if not is_call:
-                    yield "turns unkillable", "unconfirmed_kill"
-            elif (rank.signal == SIGKILL or rank.killed) and not (rank.doomed or is_call):
+            if rank.traits and (rank.signal == SIGKILL or rank.killed) and not (rank.doomed or is_call):
                 yield "dies of the signal", "late"
             if rank.is_service and rank.launch.program is not None:
                 yield "returns", "crash"
-            if (script := rank.script) is not None and script.pending:
-                if script.awaited:
-                    yield "gives up waiting", "timeout"
-                else:
-                    yield from (("cancels a child", "cancel"), ("returns early", "cancel"))
+            if options.timeout and rank.launch.attempt in self.overdue and rank.next_verbs() == ("returns",):
+                yield "returns late", "timeout"
+            if options.memory:
+                yield "outgrows its memory", "memory"
+            if rank.next_verbs() == ("gets ready",) and not (rank.launch.program or rank.in_a_world):
+                yield "joins a world", "output"
             if not self._core_queues:
                 yield "is lost track of", "backend_error"
         elif rank.end is not None:
@@ -166,30 +158,11 @@ class Cluster(Actor):
     # Requests
 
     def on_launch(self, launch: Launch) -> None:
-        if _stop_key(launch) in self.stopped:
-            raise Broken("Nothing starts once it has been stopped", f"{label(launch)} is launched too late")
-        for earlier in self.ranks.values() if self.were_taken else ():
-            if label(earlier.launch) == label(launch) and earlier.home is None:
-                contract.check_relaunch(earlier)
-                earlier.withdrawn = True
-        part = self._scenario._part(launch.job.name)
-        for slot in launch.slots:
-            up = self.health[slot.host] == "up"
-            rank = self.ranks[launch.attempt, slot.rank] = Rank(launch, slot, waiting=up, troubled=not up)
-            if part.children or part.items:
-                rank.script = Script(0 if slot.rank else len(part.children), part.items)
-            if launch.service is None:
-                host = next(host for host in self._stage.hosts if host.name == slot.host)
-                contract.check_booking(host, self.tenants(slot.host), self.ranks.values())
-            else:
-                self._add_call(rank, self.ranks[launch.service, slot.rank])
-        if self._stage.resources:
-            # A process on an abandoned host is never known to be dead, so a wait for that might not end.
-            counted = [host for host, state in self.health.items() if state != "abandoned"]
-            tenants = (rank for host in counted for rank in self.tenants(host))
-            contract.check_resources(self._stage.resources, tenants)
+        self._note_launch(launch)
         for rank in self.of(launch):
-            if rank.slot.host in self.leaving and rank.home is None:
+            if rank.home is not None:
+                self._add_call(rank, rank.home)
+            elif rank.slot.host in self.leaving:
                 self._preempt(rank)
         if self._blocks(launch):
             self.blocked[launch.attempt] = launch
@@ -197,10 +170,14 @@ class Cluster(Actor):
     def on_signal(self, signal: Signal) -> None:
         if signal.attempt in self.blocked:
             return  # the backend guard holds it until the launch has returned
-        if self._blocks(signal.launch) or not signal.stopping:
+        if self._blocks(signal.launch):
+            return
+        if not signal.stopping:
+            for rank in self._reachable(signal.launch):
+                rank.forwarded = True
             return
         if not any(slot.host in self.were_taken for slot in signal.launch.slots):  # else it may go elsewhere
-            self.stopped.add(_stop_key(signal.launch))
+            self.stopped.add(stop_key(signal.launch))
         for rank in self._reachable(signal.launch):
             if rank.waiting:
                 self._call_off(rank)
@@ -212,7 +189,7 @@ class Cluster(Actor):
     def on_inspect(self, inspect: Inspect) -> None:
         for rank in self._reachable(inspect.launch):
             if "unkillable" not in rank.traits:
-                self._say(facts.Inspected(inspect.attempt, rank.slot.rank, "a stack" if rank.alive else ""))
+                self._say(facts.Inspected(inspect.attempt, rank.slot.rank, rank.stack if rank.alive else ""))
 
     def on_withdraw(self, withdraw: Withdraw) -> None:
         if self.health[withdraw.host] != "up":
@@ -259,49 +236,35 @@ class Cluster(Actor):
         for demand in workload.stranded if has_all else ():
             self._say(facts.Unplaceable(demand, NO_HOST_COMES))
 
-    def on_elapsed(self, elapsed: Elapsed) -> None:
-        if elapsed.attempt is None:
-            self.troubled = self.hurried = True
-        else:
-            self.overdue.add(elapsed.attempt)
-
     # What processes and hosts do
 
     def on_act(self, act: Act) -> None:
         rank, (verb, attempt, number) = self.ranks[act[1:]], act
         match verb:
             case "starts":
-                contract.check_start(rank, [self.ranks[key] for key in self.in_start_order])
-                rank.waiting, rank.alive, rank.started = False, True, True
-                self.in_start_order.append((attempt, number))
+                self._note_start(rank)
             case "is seen to run":
                 self._announce(rank)
-            case "writes":
-                self._write(rank, f"{rank}\n")
             case "gets ready":
                 self._get_ready(rank)
-            case "returns early":
-                self._leave_children(rank)
+            case "joins a world":
+                rank.in_a_world = rank.announced = True
+                self._say(facts.Requested(attempt, number, inside.JoinedWorld()))
             case "beats":
                 self._say(facts.Progressed(attempt))
-            case "returns":
+            case "returns late":
+                rank.is_overdue = True
                 self._exit(rank, 0)
-            case "raises":
-                self._exit(rank, 1, None if rank.launch.program else _RAISED)
-            case "segfaults":
-                self._exit(rank, -SIGSEGV)
+            case "outgrows its memory":
+                rank.is_out_of_memory = True
+                self._exit(rank, -SIGKILL, facts.Problem(FailureKind.MEMORY, OUT_OF_MEMORY))
             case "dies of the signal":
                 if rank.home is not None:  # a call is interrupted by an exception
-                    self._exit(rank, 1, _RAISED)
+                    self._exit(rank, 1, RAISED)
                 else:
                     self._exit(rank, -(SIGKILL if rank.killed else rank.signal))
             case "cannot start":
                 self._end(rank, facts.LaunchFailed(attempt, number, "simulated"))
-            case "turns slow" | "turns deaf":
-                rank.traits.add(verb.split()[1])
-            case "turns unkillable":
-                rank.traits |= {"deaf", "unkillable"}
-                rank.troubled = self.troubled = True
             case "is lost track of":
                 self._trouble(rank.launch)
                 self._say(facts.Lost(attempt, "simulated"))
@@ -314,7 +277,7 @@ class Cluster(Actor):
             case "gets its blocked launch":
                 del self.blocked[attempt]
             case _:
-                self._follow_script(rank, verb)
+                self._run_code(rank, verb)
 
     def on_host_act(self, act: HostAct) -> None:
         match act.verb:
@@ -332,7 +295,22 @@ class Cluster(Actor):
                         self._preempt(rank)
             case "joins again":
                 self._wipe(act.host, "up")
-                self._say(facts.HostJoined(next(host for host in self._stage.hosts if host.name == act.host)))
+                self._ending.discard(act.host)
+                self._say(facts.HostJoined(self.hosts[act.host]))
+            case "gets a neighbour":
+                new = self.hosts[f"{act.host}b"] = self.hosts[act.host]._replace(name=f"{act.host}b")
+                self.health[new.name] = "up"
+                self._say(facts.HostEnds(new.name, _FRESH_SECONDS, is_fresh=True))
+                self._say(facts.HostJoined(new))
+            case "nears its end":
+                self._ending.add(act.host)
+                self._say(facts.HostEnds(act.host, _LAST_SECONDS, is_fresh=False))
+            case "may get neighbours" | "gets no neighbours":
+                self._expects_hosts = act.verb == "may get neighbours"
+                self._say(facts.HostsExpected(self._expects_hosts))
+            case "is short of descriptors":
+                self.is_short = True
+                self._say(facts.Shortage(act.host, "simulated descriptors"))
             case "falls silent":
                 self._wipe(act.host, "silent")
             case "comes back":
@@ -364,39 +342,23 @@ class Cluster(Actor):
         rank.announced = True
         self._say(facts.Started(rank.launch.attempt, rank.slot.rank))
 
-    def _write(self, rank: Rank, text: str) -> None:
-        rank.written += text if rank.alive else ""
-        self._say(facts.Output(rank.launch.attempt, rank.slot.rank, "stdout", text.encode()))
+    def _put_out(self, rank: Rank, stream: facts.StreamName, data: bytes) -> None:
+        self._say(facts.Output(rank.launch.attempt, rank.slot.rank, stream, data))
+
+    def _speak(self, rank: Rank, fact: Any) -> None:
+        self._say(fact)
 
     def _get_ready(self, rank: Rank) -> None:
         plan, slot = rank.launch.job.plan, rank.slot
         rank.ready = rank.announced = True  # the fact implies its start
-        self._say(facts.Ready(rank.launch.attempt, slot.rank, _PORT if plan.program else None, slot.host))
+        self._say(
+            facts.Ready(rank.launch.attempt, slot.rank, PORT_NUMBER if plan.program else None, slot.host)
+        )
         if plan.service is not None and plan.service.pattern is not None:
-            self._write(rank, f"{READY_TEXT}\n")
-
-    def _follow_script(self, rank: Rank, verb: str) -> None:
-        script, attempt, number = rank.script, rank.launch.attempt, rank.slot.rank
-        assert script is not None
-        rank.announced = True
-        if verb == "yields":
-            script.note_item()
-            self._say(facts.Yielded(attempt, number, item(script.yielded, rank), 1, script.is_held_back))
-        else:
-            for request in script.requests(verb):
-                self._say(facts.Requested(attempt, number, request))
-        if script.awaited or script.is_held_back:  # then the cores of all its ranks may be lent
-            for each in self.of(rank.launch):
-                each.has_lent = (each.home or each).has_lent = True
-
-    def _leave_children(self, rank: Rank) -> None:
-        """Its code goes on to its end without waiting for them. A service then stays up beside them."""
-        assert rank.script is not None
-        rank.script.children = rank.script.spawned
-        rank.script.pending.clear()
+            self._write(rank, f"{rank} is starting\n{READY_TEXT[:3]}")  # a line may come in pieces
+            self._write(rank, f"{READY_TEXT[3:]}\r\n")
 
     def _add_call(self, call: Rank, home: Rank) -> None:
-        call.home = home
         if call.waiting and home.alive:
             home.calls.append(call)
             contract.check_call(home)
@@ -409,15 +371,13 @@ class Cluster(Actor):
         self._end(call, facts.Exited(attempt, number, None, None, 0.0, problem, call.started, stopped))
 
     def _exit(self, rank: Rank, code: int, problem: facts.Problem | None = None) -> None:
-        value: object = None if code else rank.value
-        seconds = _LONG if rank.traits else BRIEF
-        if value and rank.script is not None and rank.script.items:
-            value = inside.Gathered(rank.script.yielded)
+        rank.exit_code, value = code, None if code else self._value_of(rank)
+        seconds = LONG if rank.traits else BRIEF
+        if rank.is_overdue:
+            seconds += rank.launch.job.options.timeout or 0
         stopped = bool(rank.signal) if self._core_queues else None  # only an agent can tell
-        self._end(
-            rank,
-            facts.Exited(rank.launch.attempt, rank.slot.rank, code, value, seconds, problem, True, stopped),
-        )
+        fact = facts.Exited(rank.launch.attempt, rank.slot.rank, code, value, seconds, problem, True, stopped)
+        self._end(rank, fact._replace(usage=rank.usage))
 
     def _end(self, rank: Rank, fact: facts.Exited | facts.LaunchFailed) -> None:
         rank.waiting, rank.alive, rank.announced, rank.end = False, False, True, fact
@@ -426,18 +386,6 @@ class Cluster(Actor):
             rank.home.calls.remove(rank)
         for call in list(rank.calls):
             self._end_with_service(call)
-
-    def _wipe(self, host: str, state: str) -> None:
-        self.health[host], self.troubled = state, True
-        for rank in self.ranks.values():
-            if rank.slot.host == host and (rank.waiting or rank.alive):
-                rank.troubled = True
-                if state not in ("silent", "abandoned"):  # out of reach is not dead
-                    rank.waiting = rank.alive = False
-                    rank.calls.clear()
-
-    def of(self, launch: Launch) -> list[Rank]:
-        return [rank for slot in launch.slots if (rank := self.ranks.get((launch.attempt, slot.rank)))]
 
     def _reachable(self, launch: Launch) -> list[Rank]:
         return [r for r in self.of(launch) if (r.waiting or r.alive) and self.health[r.slot.host] == "up"]
@@ -452,24 +400,3 @@ class Cluster(Actor):
         if blocks:
             self._trouble(launch)
         return blocks
-
-    def tenants(self, host: str) -> list[Rank]:
-        """Return the ranks that hold part of a host. The first of a core queue stands for all of it."""
-        held: dict[object, Rank] = {}
-        for key, rank in self.ranks.items():
-            if rank.slot.host == host and (rank.waiting or rank.alive) and rank.home is None:
-                held.setdefault(rank.launch.core_queue or key, rank)
-        return list(held.values())
-
-
-def _stop_key(launch: Launch) -> object:
-    """A call that one rank never got is stopped on the others, and may rightly be sent again."""
-    return label(launch) if launch.service is None else launch.attempt
-
-
-def _act(verb: str, rank: Rank, fault: str | None = None) -> Step:
-    return Step("os", "backend", Act, Act(verb, rank.launch.attempt, rank.slot.rank), fault)
-
-
-def _host_act(verb: str, host: str, fault: str | None = None) -> Step:
-    return Step("os", "backend", HostAct, HostAct(verb, host), fault)

@@ -8,13 +8,14 @@ from collections import Counter
 from callsheet._model.facts import Exited, LaunchFailed
 from callsheet._model.failures import Failure, FailureKind
 from callsheet.actors.call import CallActor
-from callsheet.actors.submitter.counted import counts_of
+from callsheet.actors.submitter.counted import counts_of, total_of
 from callsheet.actors.submitter.placement import fits_beside
 from callsheet.actors.task import TaskActor
 from callsheet.statemachine.lifecycle import State
-from callsheet.testing._simulator.application import Application
-from callsheet.testing._simulator.cluster import NO_HOST_COMES, Cluster
-from callsheet.testing._simulator.processes import Rank
+from callsheet.testing._simulator.application.application import Application
+from callsheet.testing._simulator.clusters.base import NO_HOST_COMES, Cluster
+from callsheet.testing._simulator.clusters.ranks import Rank
+from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES
 from callsheet.testing._simulator.stage import Broken
 
 
@@ -29,6 +30,11 @@ def check_cause(
     match cause.kind:
         case FailureKind.DEPENDENCY:
             true = any(map(_is_of_no_use, app.upstream.get(task.id, ())))
+        case FailureKind.LOST if "outputs could not be checked" in cause.message:
+            looks = [each for each in cluster.ranks.values() if each.is_own_job]
+            true = bool(task.options.outputs) and (
+                cluster.troubled or any(each.exit_code != 0 for each in looks)
+            )
         case FailureKind.LOST if rank is None or (may_go_again and not rank.started):
             true = cluster.troubled  # the launch that was lost may never have come this far
         case FailureKind.LOST:
@@ -42,17 +48,27 @@ def check_cause(
             # A server's time to stop is the reaper's grace, which may run out at any step.
             true = true or (task.id in app.stopped and "after SIGTERM" in cause.message)
         case FailureKind.LAUNCH:
-            true = isinstance(end, LaunchFailed) or _has_no_room(task, cause, app, cluster)
+            was_refused = isinstance(end, Exited) and end.problem is not None and not (rank and rank.started)
+            true = isinstance(end, LaunchFailed) or was_refused or _has_no_room(task, cause, app, cluster)
         case FailureKind.CRASHED if "out of step" in cause.message:
-            true = task.options.mpi and any(
+            true = (task.options.mpi or any(each.in_a_world for each in ranks)) and any(
                 each.home in ranks and each.started for each in cluster.ranks.values()
             )
+        case FailureKind.MEMORY:
+            true = rank is not None and rank.is_out_of_memory
+        case FailureKind.OUTPUT:
+            true = app._scenario._part(task.name).job.name in cluster.amiss
+        case FailureKind.SERIALIZATION:
+            scripts = [each.script for each in ranks if each.script]
+            is_too_much = ITEM_BYTES * sum(each.yielded for each in scripts) > app.table.settings.value_bytes
+            true = is_too_much or bool(rank and rank.script and rank.script.yielded_nonsense)
         case FailureKind.STOPPED:
             true = False  # being stopped never makes a rank the cause
         case _:
             true = (
                 rank is not None and isinstance(end, Exited) and end.exit_code not in (0, None, -rank.signal)
             )
+            true = true or bool(rank and rank.lost_worker)
             true = true or (task.job.plan.service is not None and _left_unasked(ranks))
     if not true:
         detail = f"{task.job.name} failed as {cause.kind} ({cause}), but no such thing happened to it"
@@ -92,7 +108,8 @@ def _some_service_was_full_of_waiters(cluster: Cluster) -> bool:
 def _has_no_room(task: TaskActor, cause: Failure, app: Application, cluster: Cluster) -> bool:
     """Whether it does not fit beside the tasks that its failure names, wherever they may have been put."""
     named = [each for each in app.tasks if f'"{each.name}"' in cause.message]
-    slots = [rank.slot for rank in cluster.ranks.values() if app.tasks[rank.launch.job.id - 1] in named]
+    ids = {each.id for each in named}
+    slots = [rank.slot for rank in cluster.ranks.values() if rank.launch.job.id in ids]
     launched = {rank.launch.job.id for rank in cluster.ranks.values()}
     if named and cluster.troubled:
         return True  # it may need what has been lost too
@@ -100,6 +117,6 @@ def _has_no_room(task: TaskActor, cause: Failure, app: Application, cluster: Clu
         return True  # the submitter knows of a launch before the cluster does
     demand, stage = task.job.plan.demand, app.table.stage
     taken = sum((Counter(dict(counts_of(each.job.plan.demand))) for each in named), Counter[str]())
-    if any(taken[name] + count > stage.resources[name] for name, count in counts_of(demand)):
+    if any(taken[name] + count > total_of(name, stage.resources) for name, count in counts_of(demand)):
         return True
     return not fits_beside(demand, stage.hosts, slots)
