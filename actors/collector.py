@@ -57,7 +57,8 @@ class Collector(Actor):
         self._stage.tasks.tell(OutputGrew(launch.job.id, launch, transcript))
 
     def on_became_ready(self, message: BecameReady) -> None:
-        self._stage.monitor.tell(message)  # now that the output before it is in the transcript
+        output = self._open.get(message.launch.attempt)  # there is none if `keep` has kept nothing
+        self._stage.monitor.tell(message._replace(transcript=output.transcript if output else None))
 
     def on_seal(self, message: Seal) -> None:
         output = self._open.pop(message.launch_id, None)

@@ -113,6 +113,8 @@ class BecameReady(NamedTuple):
     task: int
     launch: Launch
     address: Address | None
+    transcript: Transcript | None = None
+    """If its output said so. The collector's own word of that output may still be on its way."""
 
 
 class StopService(NamedTuple):

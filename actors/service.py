@@ -118,7 +118,8 @@ class ServiceActor(TaskActor):
         self._advance()
 
     def on_became_ready(self, message: BecameReady) -> None:
-        _, launch, address = message
+        _, launch, address, transcript = message
+        self.transcript = transcript or self.transcript
         self._ready = launch
         self._slots_of_calls = tuple(Slot(slot.rank, slot.host, cores=0) for slot in launch.slots)
         self.location = self._shared_location.value = ServiceLocation(self.id, self.name, address)

@@ -83,7 +83,8 @@ class SubprocessBackend(Backend):
 
 
 def pidfd_open(pid):
-    """`os.pidfd_open`, which conda-forge's Python lacks."""
+    if hasattr(os, "pidfd_open"):  # conda-forge's Python lacks it
+        return os.pidfd_open(pid)
     if (fd := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

@@ -172,10 +172,10 @@ class Submitter(Actor):
         core_queue_ids = self._bookings.core_queues.keys() - held_by_quarantined
         launch_ids |= self._loans.lenders.keys() - self._losses.quarantined.keys()
         holders = self._holders.services.keys() | self._backfill.launches.keys()
+        holders = holders.union(*self._turns.running.values()) if self._turns else holders
         launch_ids |= holders - self._losses.quarantined.keys()
         in_use = [] if self._launches else [*self._bookings.hosts_in_use(), *+self._bookings.counted.taken]
         waiting = [*self._waiting.queues, *self._waiting.parked, *self._blocked.held_up]
-        waiting += self._turns.running if self._turns else ()
         return [*waiting, *self._where, *launch_ids, *core_queue_ids, *in_use]
 
     def on_job(self, job: Job) -> None:

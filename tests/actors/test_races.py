@@ -7,10 +7,10 @@ import pytest
 from callsheet import Retry, Service, Task
 from callsheet.backends import Host
 from callsheet.testing import Scenario
-from callsheet.testing._simulator import stage
-from callsheet.testing._simulator.rules import ending
+from callsheet.testing._simulator.rules.moments import ending
+from callsheet.testing._simulator.scenario import USUAL_SETTINGS
 from callsheet.testing._simulator.story import follow
-from callsheet.testing._simulator.world import Subject
+from callsheet.testing._simulator.subject import Subject
 
 ONE_GPU = [Host("n1", 2, gpus=("0",))]
 TWO_HOSTS = [Host("n1", 1), Host("n2", 1)]
@@ -83,9 +83,9 @@ def test_release_of_a_sub_task_may_overtake_its_quarantine():
     assert endings(end) == {"a": "DONE", "b": "lost"}
 
 
-def test_ranks_that_cannot_be_killed_do_not_use_up_the_places_without_cores(monkeypatch):
-    monkeypatch.setattr(stage, "_SETTINGS", replace(stage._SETTINGS, coreless_ranks=1))
-    scenario = Scenario([task("a", cores=0, timeout=1), task("b", cores=0)])
+def test_ranks_that_cannot_be_killed_do_not_use_up_the_places_without_cores():
+    tight = replace(USUAL_SETTINGS, coreless_ranks=1)
+    scenario = Scenario([task("a", cores=0, timeout=1), task("b", cores=0)], settings=tight)
     assert endings(run(scenario, "app spawns a; a starts; a turns unkillable")) == {"a": "lost", "b": "DONE"}
 
 

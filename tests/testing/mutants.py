@@ -2,7 +2,7 @@
 
 The mutants are mutmut's, from all its operators. Its runner is not used, since that leaves out tables and
 decorated classes, and runs the whole search for each mutant. Here the examples of one seeded `explore()` are
-traced once, and a mutant gets only those that reach its line. The others cannot tell it from the real code.
+traced once, and a mutant gets only those that reach its line, the most unusual first.
 
 Survivors are printed. `equivalent_mutants.txt` has those that were read and found to change nothing.
 """
@@ -16,6 +16,7 @@ import random
 import resource
 import signal
 import sys
+import zlib
 from collections import Counter, defaultdict
 from multiprocessing import get_context
 from pathlib import Path
@@ -86,13 +87,18 @@ def made(path, module, node, changed, place, scope):
 
 
 def run_example(seeds):
+    from policies import AtMost, FairShare
+
     from callsheet.testing import FAULTS
     from callsheet.testing._simulator import drawing, schedules
     from callsheet.testing._simulator.subject import Subject
     from callsheet.testing._simulator.world import World
 
+    # One example in eight is that of `explore(submitter=...)`, since only a subclass has groups.
+    policy = {0: FairShare, 1: AtMost}.get(zlib.crc32(b"".join(seeds)) % 16)
     scenario_seed, schedule_seed = seeds
-    with World(drawing.scenario_from(scenario_seed), Subject.of({}, ())) as world:
+    scenario = drawing.scenario_from(scenario_seed, has_own_submitter=bool(policy))
+    with World(scenario, Subject.of({"submitter": policy} if policy else {}, ())) as world:
         schedules.Schedule(schedule_seed).drive(world, FAULTS)
 
 
@@ -147,6 +153,17 @@ def examples_for(mutant, reached, everything):
         if found := dict.fromkeys(each for line in lines for each in reached.get((mutant.path, line), ())):
             return list(found)
     return []
+
+
+def rarity(reached):
+    """Return, for each file, how unusual each example is: mostly by that file's lines, and a little by all."""
+    by_file, overall = defaultdict(Counter), Counter()
+    for (path, _), some in reached.items():
+        for seeds in some:
+            by_file[path][seeds] += 1 / len(some)
+    for scores in by_file.values():
+        overall.update(scores)
+    return {path: lambda seeds, own=by_file[path]: -own[seeds] - overall[seeds] / 50 for path in FILES}
 
 
 def try_mutant(mutant, some):
@@ -213,8 +230,15 @@ def main():
             options.trace.write_bytes(pickle.dumps((everything, reached)))
 
     known = {line for line in EQUIVALENT.read_text().splitlines() if line and not line.startswith("#")}
-    given = [(each, examples_for(each, reached, everything)[: options.most]) for each in mutants]
-    killers = in_new_processes(try_mutant, given)
+    order = rarity(reached)
+    given = [
+        (each, sorted(examples_for(each, reached, everything), key=order[each.path])[: options.most])
+        for each in mutants
+    ]
+    # Those that were read get a few examples too, in case the reading was wrong.
+    killers = in_new_processes(
+        try_mutant, [(each, some[:50] if each.name in known else some) for each, some in given]
+    )
     alive = [(mutant, some) for (mutant, some), killer in zip(given, killers, strict=True) if killer is None]
     survivors = [(mutant, some) for mutant, some in alive if mutant.name not in known]
     for mutant, some in survivors:
@@ -223,10 +247,9 @@ def main():
     for killer, count in Counter(filter(None, killers)).most_common():
         print(f"{count:5} {killer}")
     killed = len(mutants) - len(alive)
-    print(
-        f"\nOf {len(mutants):,} mutants, out of {len(mutations):,}, {len(alive) - len(survivors)} are equivalent. "
-        f"Of the others, {killed} were killed and {len(survivors)} survived: {killed / (killed + len(survivors)):.1%}."
-    )
+    equivalent, share = len(alive) - len(survivors), killed / (killed + len(survivors))
+    print(f"\nOf {len(mutants):,} mutants, out of {len(mutations):,}, {equivalent} are equivalent.")
+    print(f"Of the others, {killed} were killed and {len(survivors)} survived: {share:.1%}.")
 
 
 if __name__ == "__main__":

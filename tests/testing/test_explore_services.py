@@ -1,7 +1,6 @@
 """Scenarios with services, calls, sub-tasks and streams."""
 
 import re
-from dataclasses import replace
 
 import pytest
 
@@ -10,7 +9,6 @@ from callsheet import PORT, Command, Retry, Runtime, Service, Task
 from callsheet.actors.table import TaskTable
 from callsheet.backends import Host
 from callsheet.testing import Scenario, explore, replay, walk
-from callsheet.testing._simulator import drawing, stage
 
 ONE_CORE = [Host("n1", 1)]
 S, A, B = Service(object, name="s", retry=Retry(1)), Task(print, name="a"), Task(print, name="b")
@@ -141,13 +139,6 @@ def test_in_every_order_a_stream_gets_its_items_once_or_its_task_is_given_up():
     scenario = Scenario([Task(counting, retry=Retry(1))])
     assert endings(scenario, "crash") == {"DONE", "crashed"}
     assert endings(scenario, "slow") == {"DONE", "CANCELED"}
-
-
-@pytest.mark.heavy
-def test_no_drawn_order_breaks_an_invariant_when_few_tasks_may_wait(monkeypatch):
-    tight = replace(stage._SETTINGS, waiting_tasks_per_core=1, coreless_ranks=2)
-    monkeypatch.setattr(stage, "_SETTINGS", tight)
-    assert explore(drawing.scenarios_with_agents(), examples=3000).messages["Lend"] > 500
 
 
 def test_scenario_prints_as_code_that_makes_it_again():

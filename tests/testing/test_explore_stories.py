@@ -8,7 +8,7 @@ from callsheet import Command, Retry, Task
 from callsheet.backends import Host
 from callsheet.testing import Scenario, replay
 from callsheet.testing._simulator.story import follow
-from callsheet.testing._simulator.world import Subject
+from callsheet.testing._simulator.subject import Subject
 
 # Each is a scenario, its tasks' final states, and a random run of commit 205d154 that led to them.
 RELEASED = (Path(__file__).parent / "released_stories.txt").read_text().strip().split("\n\n")

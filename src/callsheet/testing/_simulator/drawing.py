@@ -3,6 +3,8 @@
 If every task drew from every feature, any one combination would be too rare to meet the fault that it needs.
 """
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -53,7 +55,7 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
     "resources": [
         {"resources": each} for each in ({"licence": 1}, {"licence": 2}, {"seat": 1, "licence": 1})
     ],
-    "priority": [{"priority": each} for each in (1, -1, 2, 0.5)],
+    "priority": [{"priority": each} for each in (1, -1, 2, 0.5, math.inf)],
     "timeouts": [
         {"timeout": 10},
         {"timeout": 10},
@@ -81,6 +83,23 @@ _ODDS = {
     **dict.fromkeys(("no cores", "files", "servers", "keys", "other way", "plain backend"), 0.12),
     **dict.fromkeys(("cpus", "mpi", "large", "agent"), 0.08),
 }
+# Features that meet in the same decisions. Most scenarios begin with one such set, and add few others.
+_TOGETHER = (
+    *("", "", "priority, large, tight settings", "pins, priority", "cores, ranks", "cores, pins, ranks"),
+    *("gpus, cores", "gpus, memory, resources", "gpus, pins, no cores", "no cores, tight settings, ranks"),
+    *("children, gpus", "children, gpus", "children, resources, cpus", "children, tight settings, priority"),
+    *(
+        "objects, children",
+        "objects, children, after",
+        "objects, children, gpus, retries",
+        "objects, retries",
+    ),
+    *("objects, ranks, mpi", "objects, gpus, cores", "objects, generators", "objects, after, timeouts"),
+    *("generators, gpus", "generators, resources, after", "generators, ranks, retries"),
+    *("servers, after", "servers, ranks, retries", "elastic, timeouts, cores", "elastic, objects, children"),
+    *("memory, retries, timeouts", "keys, files, after", "commands, ranks, files"),
+)
+_SHARE_OF_OTHERS = 0.3
 _NEED_AGENTS = {"objects", "servers", "children", "generators", "elastic", "agent"}
 # The features of a user's backend that each needs.
 _NEEDS = {
@@ -119,10 +138,8 @@ def scenario_from(
     random = Random(b"scenario" + seed)
     used = _features(random, backend)
     drawing = _Drawing(random, used, _hosts(random, used, backend), backend)
-    ways = [
-        way for way in WAYS_TO_SUBMIT[1:] + ("executor",) if not (has_own_submitter and way == "executor")
-    ]
-    for name in _NAMES[: random.randint(2 if used & _NEED_AGENTS else 1, len(_NAMES))]:
+    ways = [way for way in (*WAYS_TO_SUBMIT[1:], "executor") if not (has_own_submitter and way == "executor")]
+    for name in _NAMES[: random.choice([1, 2, 3, 4, 5, 6, 7, 8, 8]) + bool(used & _NEED_AGENTS)]:
         drawing.add(name)
     features: Sequence[str] = [*FEATURES, *(used & {"elastic", "agent"})]
     if "plain backend" in used:
@@ -146,7 +163,10 @@ def scenario_from(
 
 
 def _features(random: Random, backend: BackendLimits | None) -> set[str]:
-    used = {feature for feature, odds in _ODDS.items() if random.random() < odds}
+    together = random.choice(_TOGETHER).split(", ") if random.random() < 0.6 else None
+    share = 1 if together is None else _SHARE_OF_OTHERS
+    used = {feature for feature, odds in _ODDS.items() if random.random() < odds * share}
+    used.update(together or ())
     if backend is not None:
         used -= _NEED_AGENTS | {
             "pins",
@@ -278,6 +298,10 @@ class _Drawing:
             f"{given} on {self.hosts}: {refusal}"
         )
         assert refusal is None or "None" not in refusal, refusal
+        if advice := re.search(r"Runtime\(cores=(-?\d+)\)", refusal or ""):
+            only_cores = tuple(need._replace(gpus=None, gpu_ids=(), memory=0) for need in demand)
+            larger = [host._replace(cores=int(advice[1])) for host in self.hosts]
+            assert demand[0].cpus or Room(larger).may_fit(only_cores), refusal
         return refusal is None
 
     def _uses(self, feature: str) -> bool:

@@ -4,6 +4,7 @@ Tasks are ordinary `Task`, `Command` and `Service` values, so users can explore 
 their options matter: no function is called and no program is run. `parts.py` turns them into jobs.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
@@ -235,6 +236,8 @@ def _source(value: Any) -> str:
         return f"[{', '.join(map(_source, value))}]"
     if isinstance(value, Mapping):
         return repr(dict(value))
+    if value == math.inf:
+        return "float('inf')"
     if isinstance(value, bytes):
         return f"bytes({len(value)})"
     if isinstance(value, Size):

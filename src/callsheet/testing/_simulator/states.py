@@ -88,7 +88,7 @@ class Party:
         party = self._subject.make(self._name, self._stage, self._scenario)
         history = (*self._histories[state], self._steps.all[step].message)
         for message in history:
-            outbox = perform(self._stage, self._name, party, message)
+            outbox = perform(self._stage, self._name, party.receive, message)
         after = self._numbers.setdefault(fingerprint(party, {}), len(self.states))
         if after == len(self.states):
             self.states.append(party)

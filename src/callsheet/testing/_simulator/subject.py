@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from callsheet._engine.choice import check_hooks
 from callsheet._model import checks
 from callsheet._sync.executor.withdrawing import WithdrawingSubmitter
-from callsheet.actors import Actor, Collector, Monitor, Reaper, Submitter
+from callsheet.actors import Collector, Monitor, Reaper, Submitter
 from callsheet.actors.table import TaskTable
 from callsheet.backends.base import Backend
 from callsheet.testing._simulator.application.application import Application
@@ -121,11 +121,13 @@ _performing = _Performing()
 logging.getLogger("callsheet").addFilter(_performing)
 
 
-def perform(stage: SimulatedStage, name: str, party: Any, message: Any) -> list[Step | Unset]:
+def perform(
+    stage: SimulatedStage, name: str, receive: Callable[[Any], None], message: Any
+) -> list[Step | Unset]:
     """Have a party handle a message, and return what it sent."""
     stage.acting, stage.outbox, stage.log, _performing.stage = name, [], [], stage
     try:
-        party._receive_batch((message,)) if isinstance(party, Actor) else party.receive(message)
+        receive(message)
         logged, stage.logged_error = stage.logged_error, None
         if logged is not None:
             raise logged

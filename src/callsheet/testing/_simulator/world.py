@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from callsheet._model.requests import Launch
 from callsheet.actors import messages as m
+from callsheet.actors.mailbox import Dispatcher
 from callsheet.testing._simulator.application.application import Application
 from callsheet.testing._simulator.application.executing import Executing
 from callsheet.testing._simulator.clusters.base import Cluster
@@ -91,6 +92,10 @@ class World:
         self._timing = Timing(stage, self.app)
         self._scheduling = Scheduling(stage, self._parties["submitter"], scenario.warm)
         self._observing = Observing(stage, self.app, self.cluster)
+        self._dispatcher = Dispatcher(self._note_waking)
+        self._mailboxes = {name: self._dispatcher.mailbox(party) for name, party in self._parties.items()}
+        self._dispatcher.open()
+        self._was_woken = False
         self.channels: dict[tuple[str, str], deque[Step]] = {}
         self.timers: list[Step] = []
         self.stale: list[Step] = []
@@ -104,6 +109,7 @@ class World:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._dispatcher.close()
         self.app.close()
         self.cluster.close()
 
@@ -114,7 +120,7 @@ class World:
         steps = [channel[0] for channel in self.channels.values()]
         steps += self._own_accord["tasks"]
         steps += self._own_accord["backend"]
-        return steps or self._when_quiet()
+        return steps or self.cluster.brief_waits() or self._when_quiet()
 
     def other_steps(self) -> list[Step]:
         return (
@@ -140,7 +146,7 @@ class World:
             if not channel:
                 del self.channels[sender, receiver]
         party = self._parties[receiver]
-        outbox = perform(self._stage, receiver, party, step.message)
+        outbox = perform(self._stage, receiver, self._deliver, step.message)
         for each in outbox:
             self._post(each)
         if self.app.was_torn_down:
@@ -175,6 +181,18 @@ class World:
         if not self.app.was_torn_down:
             self.cluster.stop()
 
+    def _deliver(self, message: object) -> None:
+        """The order is the simulator's, so the real dispatcher gets one message at a time."""
+        mailbox, self._was_woken = self._mailboxes[self._stage.acting], False
+        mailbox.tell(message)
+        if self._was_woken:
+            self._dispatcher.deliver(until=math.inf)
+        if mailbox.outbox or self._dispatcher.has_mail:
+            raise Broken("Every message is delivered", f"{type(message).__name__} is not")
+
+    def _note_waking(self) -> None:
+        self._was_woken = True
+
     def _when_quiet(self) -> list[Step]:
         timer = min(
             (each for each in self.timers if not each.is_periodic), key=lambda each: each.due, default=None
@@ -182,6 +200,10 @@ class World:
         books = self._scheduling.books
         self._timing.check(math.inf if timer is None else timer.due)
         self._observing.check(timer, books)
+        has_work = books.waiting or books.launches.keys() - books.quarantined
+        is_reviewed = any(each.kind is m.ReviewWorkload for each in self.timers)
+        if self._stage.elastic and has_work and not is_reviewed:
+            raise Broken("An elastic backend is told the true workload", "it will hear no more of it")
         steps = when_quiet(self.timers, self.app, self.cluster)
         if timer is None:
             self._scheduling.check_at_leisure(self.cluster.troubled or self.cluster.is_short)

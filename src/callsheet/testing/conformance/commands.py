@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
+
 from callsheet import Command, CommandResult, Runtime, State
 from callsheet.testing.conformance.support import Checks, Gate, failed, lines, needs, python, states
 
@@ -32,6 +34,27 @@ class CommandChecks(Checks):
         handle = rt.spawn(Command("echo out; echo err >&2", shell=True))
         assert await handle == CommandResult(0, "out\n", "err\n")
         assert states(handle) == [State.NEW, State.RUNNING, State.DONE]
+
+    @needs("commands")
+    @pytest.mark.parametrize("exit_code", [0, 1])
+    async def test_command_runs_exactly_once(self, tmp_path: Path, exit_code: int) -> None:
+        async with self.runtime() as rt:  # closed before the count, so that a late second run shows too
+            await rt.spawn(
+                Command(["sh", "-c", 'echo ran >>"$0"; exit "$1"', tmp_path / "runs", exit_code])
+            ).wait()
+        assert (tmp_path / "runs").read_text() == "ran\n"
+
+    @needs("commands", "env", "cwd")
+    async def test_command_gets_its_variables_and_its_directory(self, rt: Runtime, tmp_path: Path) -> None:
+        result = await rt.spawn(
+            Command('echo "$MESH"; pwd -P', shell=True, env={"MESH": "fine"}, cwd=tmp_path)
+        )
+        assert result.stdout.splitlines() == ["fine", str(tmp_path.resolve())]
+
+    @needs("commands")
+    async def test_output_is_complete_at_the_exit(self, rt: Runtime) -> None:
+        for handle in [rt.spawn(Command(["seq", 100_000])) for _ in range(4)]:
+            assert len((await handle).stdout.split()) == 100_000
 
     @needs("commands")
     async def test_arguments_stay_text(self, rt: Runtime) -> None:

@@ -3,6 +3,7 @@
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 import pytest
@@ -24,6 +25,16 @@ class FunctionChecks(Checks):
         assert await rt.spawn(Task(lambda a, b: a - b + offset, (5,), {"b": 1})) == 14
         assert await rt.spawn(Task(later, args=[1])) == 11
         assert await rt.spawn(Task(functools.partial(later, 2))) == 12
+
+    @needs("functions")
+    async def test_function_runs_exactly_once(self, tmp_path: Path) -> None:
+        def note_run() -> None:
+            with open(tmp_path / "runs", "a") as file:
+                file.write("ran\n")
+
+        async with self.runtime() as rt:
+            await rt.spawn(Task(note_run))
+        assert (tmp_path / "runs").read_text() == "ran\n"
 
     @needs("functions")
     async def test_arguments_and_captures_are_copied_at_spawn(self, rt: Runtime) -> None:

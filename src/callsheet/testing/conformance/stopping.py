@@ -85,6 +85,16 @@ class StoppingChecks(Checks):
             assert State.RUNNING in states(handle) or not file.exists()
 
     @needs("commands")
+    @pytest.mark.parametrize("grace", [0, FOREVER])
+    async def test_signal_that_comes_before_the_start_is_not_dropped(self, rt: Runtime, grace: int) -> None:
+        # With either grace there is only one signal, so no later one can make up for it.
+        for turns in range(12):
+            handle = rt.spawn(Command(["sleep", FOREVER]))
+            for _ in range(turns):
+                await anyio.lowlevel.checkpoint()
+            assert await handle.cancel(grace=grace)
+
+    @needs("commands")
     async def test_timeout_counts_running_time_only(self) -> None:
         async with self.runtime(cores=1) as rt:
             host = rt.hosts[0]

@@ -11,7 +11,7 @@ import os
 import sys
 import textwrap
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ import pytest
 
 from callsheet import Handle, Runtime, State, TaskFailed
 from callsheet.backends import Backend
+from callsheet.testing.conformance.deadlines import interrupting_after, with_deadline
 
 F = TypeVar("F", bound=Callable[..., Any])
 FOREVER = 3600
@@ -61,6 +62,15 @@ class Gate:
 class Checks:
     """The base of every group of checks."""
 
+    check_seconds = 300.0
+    """How long one check may take. A subclass may change it."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith(f"{__package__}."):  # a user's own tests are left as they are
+            for name, check in list(vars(cls).items()):
+                if name.startswith("test_"):
+                    setattr(cls, name, with_deadline(check))
+
     def make_backend(self) -> Backend:
         """Return a new instance of the backend to check."""
         raise NotImplementedError
@@ -75,6 +85,11 @@ class Checks:
         needed: set[str] = set(getattr(request.function, "features", ()))
         if missing := needed - self.make_backend().features:
             pytest.skip(f"the backend does not declare {', '.join(sorted(missing))}")
+
+    @pytest.fixture(autouse=True)
+    def _never_hang(self) -> Iterator[None]:
+        with interrupting_after(2 * self.check_seconds):  # which leaves the runtime its time to close
+            yield
 
     @pytest.fixture
     async def rt(self) -> AsyncIterator[Runtime]:

@@ -20,6 +20,7 @@ from callsheet._runtime.handle import Handle
 from callsheet._runtime.services import finish_tasks_then_services
 from callsheet._runtime.waiters import Listener, Waiters
 from callsheet.actors import messages as m
+from callsheet.actors.actor import Actor
 from callsheet.actors.call import CallActor
 from callsheet.actors.dependencies import Dependencies
 from callsheet.actors.observer import Observer
@@ -64,7 +65,7 @@ class Origin(NamedTuple):
     number: int
 
 
-class Application:
+class Application(Actor):
     """It stands where the runtime does, and hears all that the table tells its `Waiters`."""
 
     def __init__(self, stage: SimulatedStage, scenario: Scenario, table: TaskTable) -> None:

@@ -53,6 +53,10 @@ class Cluster(Actor):
         """Return what can happen next if nothing goes wrong."""
         raise NotImplementedError
 
+    def brief_waits(self) -> list[Step]:
+        """Return what happens once all else has settled, but before any timer of the runtime's."""
+        return []
+
     def slow_steps(self) -> list[Step]:
         """Return what happens only when all else has settled."""
         running = (rank for rank in self.ranks.values() if rank.alive and self.health[rank.slot.host] == "up")

@@ -70,6 +70,7 @@ class CustomCluster(Cluster):
         self._requests: deque[object] = deque()
         self._cannot_start: set[Rank] = set()
         self._wakings: dict[BackendStrand, int] = {}  # since anything last changed
+        self._asked: dict[int, int] = {}  # the last signal that each launch was to get
         self._reports: list[Any] = []
         starting = self.add_strand(lambda: self._start(make), "start")
         try:
@@ -102,7 +103,7 @@ class CustomCluster(Cluster):
 
     def _run_to_end(self, strand: BackendStrand) -> None:
         while not strand.is_over:
-            if not (steps := self.calm_steps() or self.slow_steps()):
+            if not (steps := self.calm_steps() or self.brief_waits() or self.slow_steps()):
                 raise Broken("A backend starts and stops", f"its {strand.name}() never returns")
             super().receive(steps[0].message)
 
@@ -122,8 +123,14 @@ class CustomCluster(Cluster):
                 steps += [act(verb, rank) for verb in rank.next_verbs()]
         return steps
 
-    def slow_steps(self) -> list[Step]:
-        return list(self._timeouts(None)) or super().slow_steps()
+    def brief_waits(self) -> list[Step]:
+        if steps := list(self._timeouts(None)):
+            return steps
+        for rank in self.ranks.values():
+            wanted = self._asked.get(rank.launch.attempt, rank.signal)
+            if rank.alive and rank.signal not in (SIGKILL, wanted):
+                raise Broken("A signal reaches its process", f"{rank} never gets signal {wanted}")
+        return []
 
     def faults(self) -> Iterator[Step]:
         yield from self._timeouts("slow")
@@ -156,6 +163,7 @@ class CustomCluster(Cluster):
         elif isinstance(request, Signal | Inspect):
             if isinstance(request, Signal) and request.stopping:
                 self.stopped.add(stop_key(request.launch))
+                self._asked[request.attempt] = request.number
             request = request._replace(launch=_marked(request.launch))
         self._requests.append(request)
         self._wakings.clear()
@@ -164,6 +172,8 @@ class CustomCluster(Cluster):
         strand = next(each for each in self._strands if _who(each) == turn.who)
         if not strand.can_go_on():
             self._wakings[strand] = self._wakings.get(strand, 0) + 1
+        elif strand not in self._wakings:  # it may do what a thread that polls is looking for
+            self._wakings.clear()
         strand.resume(patience=self.settings.call_timeout)
 
     def on_act(self, done: Act) -> None:

@@ -145,7 +145,7 @@ class ModelCluster(Cluster):
             if rank.next_verbs() == ("gets ready",) and not (rank.launch.program or rank.in_a_world):
                 yield "joins a world", "output"
             if not self._core_queues:
-                yield "is lost track of", "backend_error"
+                yield from (("is lost track of", "backend_error"), ("is misnumbered", "backend_error"))
         elif rank.end is not None:
             yield from (("is reported again", "duplicate"), ("is reported as crashed", "duplicate"))
             if rank.started:
@@ -268,6 +268,9 @@ class ModelCluster(Cluster):
             case "is lost track of":
                 self._trouble(rank.launch)
                 self._say(facts.Lost(attempt, "simulated"))
+            case "is misnumbered":
+                self._trouble(rank.launch)
+                self._say(facts.Started(attempt, len(rank.launch.slots)))
             case "is reported again":
                 self._say(rank.end)
             case "is reported as crashed":

@@ -23,7 +23,7 @@ VERBS = (
     "|waits for all children|is taken away|joins again"
     "|complains|returns late|outgrows its memory|finds a file amiss|yields nonsense|joins a world|forks"
     "|changes its worker|gets a neighbour|nears its end|may get neighbours|gets no neighbours"
-    "|runs short of processes|is short of descriptors"
+    "|runs short of processes|is short of descriptors|is misnumbered"
 )
 
 

@@ -12,12 +12,12 @@ import queue
 import select
 import selectors
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from signal import SIGKILL, SIGTERM
+from types import FunctionType
 from typing import Any, Protocol
 from unittest import mock
 
@@ -271,10 +271,11 @@ _STAND_INS: list[tuple[Any, str, Callable[..., Any]]] = [
 @contextmanager
 def standing_in(backend: type) -> Iterator[None]:
     """The modules of the backend's classes may have imported the real things by name."""
-    modules = {sys.modules.get(cls.__module__) for cls in backend.__mro__}
-    namespaces = [
-        vars(each) for each in modules if each and not each.__name__.startswith(("callsheet.", "builtins"))
+    methods = [
+        each for cls in backend.__mro__ for each in vars(cls).values() if isinstance(each, FunctionType)
     ]
+    users = (each.__globals__ for each in methods if not each.__module__.startswith("callsheet."))
+    namespaces = {id(each): each for each in users}.values()
     with ExitStack() as stack:
         for owner, name, stand_in in _STAND_INS:
             real = getattr(owner, name, None)

@@ -1,5 +1,7 @@
 """A task that waits lends its cores, and one that others keep from starting is said to be held up."""
 
+import re
+
 from callsheet.actors import messages as m
 from callsheet.actors.call import CallActor
 from callsheet.testing._simulator.application.application import Application
@@ -7,6 +9,10 @@ from callsheet.testing._simulator.clusters.base import Cluster
 from callsheet.testing._simulator.clusters.ranks import Rank, label
 from callsheet.testing._simulator.rules.books import Books
 from callsheet.testing._simulator.stage import Broken
+
+_HOLDERS = re.compile(
+    r'the (service|waiting task|waiting ancestor|paused generator)(s?) ("[^"]+"(?:, "[^"]+")*)'
+)
 
 
 def check_loans(books: Books, app: Application, cluster: Cluster) -> None:
@@ -44,6 +50,15 @@ def check_hold_ups(books: Books, app: Application, unread: set[int]) -> None:
         raise Broken("A stream that is not read is told of", f"not that of {label(generators[0])}")
     for task in app.table.live.values():
         told, job = app.table.holders_of(task), books.waiting.get(task.id)
+        if told:
+            check_naming(told, books)
+        has_calls = any(
+            isinstance(each, CallActor) and each.service is task for each in app.table.live.values()
+        )
+        if job and job.plan.demand in app.table.held_up and task.id in app.stopped and not has_calls:
+            raise Broken(
+                "A service that is stopped is not waited for", f"{task.name} is, though it is held up"
+            )
         if job is None:
             if told and task.finished is None:
                 raise Broken(
@@ -78,3 +93,17 @@ def check_hold_ups(books: Books, app: Application, unread: set[int]) -> None:
                 raise Broken(
                     "A task is said to be held up only if it is", f"{task.name} is said to wait while {told}"
                 )
+
+
+def check_naming(text: str, books: Books) -> None:
+    """Whoever is said to hold something is called what it is, in a whole sentence."""
+    groups = _HOLDERS.findall(text)
+    names = [name for *_, listed in groups for name in listed.strip('"').split('", "')]
+    services = {each.job.name for each in books.services}
+    is_right = bool(names) and f'" {"holds" if len(names) == 1 else "hold"} what it needs' in text
+    for kind, plural, listed in groups:
+        its_names = set(listed.strip('"').split('", "'))
+        is_right &= bool(plural) == (len(its_names) > 1)
+        is_right &= its_names <= services if kind == "service" else its_names.isdisjoint(services)
+    if not is_right or len(groups) - 1 != text.count('" and the '):
+        raise Broken("A failure says why", f"it says {text!r}")

@@ -16,7 +16,7 @@ from callsheet.statemachine.lifecycle import State
 from callsheet.testing._simulator.application.application import Application
 from callsheet.testing._simulator.clusters.base import Cluster
 from callsheet.testing._simulator.clusters.ranks import label
-from callsheet.testing._simulator.parts import PORT_NUMBER
+from callsheet.testing._simulator.parts import PORT_NUMBER, READY_TEXT
 from callsheet.testing._simulator.rules.books import Books
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
 
@@ -50,12 +50,22 @@ class Observing(Observer):
         expected = (task.slots[0].host, PORT_NUMBER) if task.is_program else None
         if address != expected or task.location != ServiceLocation(task.id, task.name, address):
             raise Broken("A service is ready at its own address", f"{task.name} is at {task.location}")
+        if (
+            task.spec.pattern
+            and self._stage.keeps_output_as_written
+            and READY_TEXT not in task.current_attempt.stdout
+        ):
+            raise Broken("Output is complete before a service is ready", f"that of {task.name} is not")
         if task.is_program and task.job.plan.service.port != PORT_NUMBER:
             raise Broken("A service is ready at its own address", f"{task.name} would restart at another")
 
     def _host_changed(self, host: str, change: HostChange, reason: str) -> None:
         is_up = change is HostChange.JOINED
-        if is_up == (host in self._hosts) or is_up != (reason == "") or not isinstance(change, HostChange):
+        if (
+            is_up == (host in self._hosts)
+            or (reason != "" if is_up else not reason)
+            or not isinstance(change, HostChange)
+        ):
             raise Broken(_OBSERVED, f"it hears that {host} has {change}: {reason!r}")
         self._hosts ^= {host}
 
@@ -122,6 +132,9 @@ class Observing(Observer):
             )
             if is_told != (self._shortages == 1):
                 raise Broken("A shortage is told of once", f"the log has {self._stage.log}")
+        elif type(message) is facts.HostLeaving and facts.HostLost in kinds:
+            if sent[kinds.index(facts.HostLost)].message != facts.HostLost(*message, returning=True):
+                raise Broken("A host that leaves is waited for until it is gone", f"{message.host} is not")
         elif type(message) is m.Forward:
             signals = [each.message for each in sent if each.kind is Signal]
             reached = {
@@ -136,6 +149,8 @@ class Observing(Observer):
                     "stacks() gives those of the task's live ranks", f"it lacks that of rank {message.rank}"
                 )
         for each in sent:
+            if each.kind is facts.HostLost and not each.message.reason:
+                raise Broken("A failure says why", f"the loss of {each.message.host} has no reason")
             if each.kind is m.Began:
                 self._running.add(each.message.launch.attempt)
             elif each.kind is m.Seal or each.kind is m.Ended:
@@ -151,6 +166,11 @@ class Observing(Observer):
         for task in self._app.table.live.values():
             if self._noticed.get(task.id, _NOTHING_YET) != _readable(task) and task.finished is None:
                 raise Broken("Every waiter wakes", f"none has heard that {task.name} has {_readable(task)}")
+            items = task.items
+            if items is not None and items.unread is not None and items.gathered is not None:
+                is_wanted = task.options.key or any(task in each[:1] for each in self._app.upstream.values())
+                if not is_wanted:
+                    raise Broken("A stream's items are not kept", f"those of {task.name} are")
             if isinstance(task, ServiceActor) and task.finished is None and not task.cancel_requested:
                 self._check_readiness(task)
         if next_timer is not None and next_timer.kind is m.InspectionExpired:

@@ -16,6 +16,7 @@ from callsheet.testing._simulator.clusters.base import NO_HOST_COMES
 from callsheet.testing._simulator.clusters.ranks import label
 from callsheet.testing._simulator.rules.books import Books, is_for_a_service, resources_of
 from callsheet.testing._simulator.rules.core_queues import CoreQueueRules
+from callsheet.testing._simulator.rules.lending import check_naming
 from callsheet.testing._simulator.rules.placing import check_slots
 from callsheet.testing._simulator.rules.room import Room
 from callsheet.testing._simulator.rules.workloads import check_workload
@@ -81,6 +82,8 @@ class Scheduling:
         earlier = self._before(job)
         self._core_queues.check_launch(launch, is_first=not earlier)
         self._check_cores(launch)
+        if not (cores_of(job.plan.demand) or _extras(job) or job.options.host or books.quarantined):
+            self._check_spread(launch)
         if earlier:
             self._out_of_turn.add(launch.attempt)
         for position, other in enumerate(earlier):
@@ -92,6 +95,13 @@ class Scheduling:
             if not (position and _extras(other)) and self._has_claim(other):
                 self._check_overtaking(launch, other)
         self._overtakers.pop(job.id, None)
+
+    def _check_spread(self, launch: Launch) -> None:
+        books = self.books
+        tasks = (each for each in books.launches.values() if each.job.plan.service is None)
+        hosts = [slot.host for each in tasks for slot in each.slots if not slot.cores]
+        if len(launch.slots) == 1 and hosts.count(launch.slots[0].host) > min(map(hosts.count, books.up)):
+            raise Broken("Ranks without cores are spread over the hosts", f"{label(launch)} is not")
 
     def _before(self, job: Job) -> list[Job]:
         """Return the waiting jobs that surely come first."""
@@ -264,9 +274,8 @@ class Scheduling:
         is_told = ("closing" not in message or books.is_closing) and (
             "not been lost" in message
         ) == has_losses
-        verb = " holds " if len(named) == 1 else " hold "
-        kinds_are_right = all(("service" in message) for each in named if each.job.plan.service)
-        return bool(named) and is_told and verb in message and kinds_are_right and not (fits or may_move)
+        check_naming(message, books)
+        return bool(named) and is_told and not (fits or may_move)
 
     # What waits
 

@@ -15,6 +15,7 @@ from callsheet.testing._simulator.clusters.ranks import Rank
 from callsheet.testing._simulator.clusters.scripts import WINDOW, item
 from callsheet.testing._simulator.rules.attempts import check_attempts
 from callsheet.testing._simulator.rules.causes import check_cause
+from callsheet.testing._simulator.rules.services import check_server
 from callsheet.testing._simulator.stage import Broken
 
 
@@ -33,9 +34,9 @@ def check_task(task: TaskActor, app: Application, cluster: Cluster) -> None:
         latest = {rank.launch.job.attempt: rank.launch.attempt for rank in ranks}
         ranks = [rank for rank in ranks if rank.started or rank.launch.attempt in latest.values()]
     is_reused = task.state is State.DONE and not ranks and app.record is not None
-    if isinstance(app.submitting, Executing) and task.id in app.submitting.never_to_run:
-        if any(rank.started for rank in ranks):
-            raise Broken("A call whose future is cancelled never runs", f"{name} does")
+    is_withdrawn = isinstance(app.submitting, Executing) and task.id in app.submitting.never_to_run
+    if is_withdrawn and any(rank.started for rank in ranks):
+        raise Broken("A call whose future is cancelled never runs", f"{name} does")
     if task.id in app.readers and not is_reused:
         _check_stream(task, app.readers[task.id], ranks)
     if task.state is State.RUNNING and not any(rank.started or rank.lost_worker for rank in ranks):
@@ -60,12 +61,13 @@ def check_task(task: TaskActor, app: Application, cluster: Cluster) -> None:
     is_unwanted = task.id in app.canceled or task.id in app.stopped or task.id in app.submitting.unwanted
     if task.state is State.CANCELED and not is_unwanted:
         raise Broken("Only a cancelled task is CANCELED", f"nobody cancelled {name}")
-    if task.id in app.canceled and task.state is not State.CANCELED:
-        if not any(failure.kind is FailureKind.LOST for failure in task.failures) and not isinstance(
-            task, CallActor
-        ):
-            raise Broken("A task that is cancelled in time is CANCELED", f"{name} is {task.state}")
+    # A call may have failed with its service meanwhile.
+    may_fail = isinstance(task, CallActor) or any(each.kind is FailureKind.LOST for each in task.failures)
+    if task.id in app.canceled and task.state is not State.CANCELED and not may_fail:
+        raise Broken("A task that is cancelled in time is CANCELED", f"{name} is {task.state}")
     check_attempts(task, ranks, app, cluster)
+    if task.job.plan.service is not None:
+        check_server(task, [rank for rank in ranks if rank.launch.job.attempt == task.job.attempt], app)
     if app.record is not None:
         _check_reuse(task, is_reused, ranks, app, cluster)
     if task.state is State.DONE and not is_reused:
@@ -130,9 +132,9 @@ def _check_stream(task: TaskActor, reader: Reader, ranks: list[Rank]) -> None:
     elif reader.is_finished and task.state is State.DONE:
         raise Broken("A stream has one attempt's items, in order", f"that of {task.name} gave none")
     items = task.items
-    if items is not None and items.unread and items.gathered:
-        if {id(each) for each in items.unread} & {id(each) for each in items.gathered[0]}:
-            raise Broken("A reader cannot change a task's value", f"it gets the very items of {task.name}")
+    kept = {id(each) for each in items.gathered[0]} if items is not None and items.gathered else set()
+    if items is not None and not kept.isdisjoint(map(id, items.unread or ())):
+        raise Broken("A reader cannot change a task's value", f"it gets the very items of {task.name}")
     if items is not None and len(items.unread or ()) > reader.gathered + WINDOW:
         raise Broken("A slow reader holds its generator back", f"{task.name} runs ahead")
 

@@ -6,7 +6,7 @@ been acted on, and no timer is left that is due by then.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from signal import SIGKILL
 from typing import Any
@@ -16,6 +16,7 @@ from callsheet._model.inside import MayYield
 from callsheet._model.requests import Answer, Dismiss, Inspect, Launch, Ping, Signal
 from callsheet.actors import messages as m
 from callsheet.testing._simulator.application.application import Application
+from callsheet.testing._simulator.clusters.base import LONG
 from callsheet.testing._simulator.clusters.ranks import label
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
 
@@ -85,7 +86,9 @@ class Timing:
         self._stops: dict[int, m.Stop] = {}  # as the reaper has them
         self._heard = dict.fromkeys((host.name for host in stage.hosts), stage.time)
         self._returning: dict[str, float] = {}
-        self._swept: Counter[Hashable] = Counter()  # the seconds of the sweeps since each of those times
+        self._swept: defaultdict[str, float] = defaultdict(
+            float
+        )  # the seconds of the sweeps since each of those times
         self._sweep_seconds = 0.0
         self._retries: dict[int, int] = {}  # the attempt of each task whose delay has been noted
         self._last_read: dict[int, float] = {}
@@ -143,7 +146,14 @@ class Timing:
                     self._check_stop(said, message)
                     self._end(said.launch.attempt)
                 case m.Ended():
+                    self._check_duration(said)
                     self._end(said.launch.attempt)
+
+    def _check_duration(self, ended: m.Ended) -> None:
+        since = self._launched.get(ended.launch.attempt, self._stage.time)
+        longest = self._stage.time - since + LONG + (ended.launch.job.options.timeout or 0)
+        if ended.seconds is not None and not 0 <= ended.seconds <= longest:
+            raise Broken("An attempt's account is true", f"{label(ended.launch)} ran for {ended.seconds} s")
 
     def _begin(self, launch: Launch) -> None:
         self._timed[launch.attempt] = launch
@@ -203,7 +213,8 @@ class Timing:
         else:
             expected = None
         if [type(each) for each in said] != ([expected] if expected else []):
-            detail = f"for {limits.names[launch_id]}, {kind.__name__} leads to {[type(each).__name__ for each in said]}"
+            kinds = [type(each).__name__ for each in said]
+            detail = f"for {limits.names[launch_id]}, {kind.__name__} leads to {kinds}"
             raise Broken("A stop lingers, inspects, asks and kills, in that order", detail)
         if expected is Inspect:
             limits.begin("inspection", launch_id, self._settings.stack_timeout)
@@ -242,7 +253,7 @@ class Timing:
             self._heard[message.host], self._swept[message.host] = now, 0
         if is_sweep:
             for host in (*self._returning, *(each.message.host for each in sent if each.kind is Ping)):
-                self._swept[host] += self._sweep_seconds  # type: ignore[assignment]
+                self._swept[host] += self._sweep_seconds
         for step in sent:
             said = step.message
             if step.kind is m.Sweep:
@@ -270,6 +281,8 @@ class Timing:
             self._check_wait(f"host {loss.host}", self._returning[loss.host], self._settings.start_timeout)
         elif for_silence:
             self._check_wait(f"host {loss.host}", self._heard[loss.host], self._settings.host_timeout)
+            if self._swept[loss.host] < self._settings.host_timeout - _ROUNDING:
+                raise Broken("No timer fires early", f"host {loss.host} is given up, and was hardly asked")
         self._heard.pop(loss.host, None)
         self._returning.pop(loss.host, None)
         if loss.returning:
