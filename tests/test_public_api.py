@@ -36,6 +36,7 @@ GIVEN_TO_USERS = {
     "Job",
     "Launch",
     "Moment",
+    "Replay",
     "ServiceHandle",
     "ServiceReference",
     "Settlement",

@@ -579,6 +579,10 @@ class Monitor(Actor):
         if launch.service is None:
             self._stage.submitter.tell(m.Quarantined(launch.attempt))
 
+    def _job_of(self, launch_id: int) -> Job | None:
+        launch = self._launches.get(launch_id)
+        return None if launch is None else launch.job
+
     # Stacks and timers
 
     def _note_sign_of_life(self, state: AttemptState) -> None:

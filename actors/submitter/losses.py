@@ -1,18 +1,20 @@
 """What the runtime has lost for good, and the waiting jobs that can never run without it."""
 
+import math
 from collections.abc import Iterable
 
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.requests import Launch
-from callsheet._model.resources import Demand, Host, Slot
+from callsheet._model.resources import Demand, Host, Slot, cores_of
 from callsheet.actors.submitter.bookings import Bookings
 from callsheet.actors.submitter.placement import obstacle
 from callsheet.actors.submitter.queues import JobQueue
 
 
 class Losses:
-    def __init__(self, bookings: Bookings, elastic: bool) -> None:
+    def __init__(self, bookings: Bookings, elastic: bool, most_cores: int | None) -> None:
+        self._most_cores = most_cores or math.inf
         self._bookings = bookings
         self._elastic = elastic
         self.hosts: dict[str, str] = {}
@@ -39,6 +41,7 @@ class Losses:
         if not unchecked:
             return []
         usable = self._bookings.without(self.hosts, self.quarantined.values())
+        cores_left = self._most_cores - sum(slot.cores for slot in self.slots())
         found = []
         for queue in unchecked:
             demand = queue.demand
@@ -49,7 +52,11 @@ class Losses:
             else:
                 hosts = [usable[name] for name in queue.pinned_hosts]
             has_resources = self._bookings.counted.fits_beside(queue.demand, self.quarantined.values())
-            if has_resources and not (demand and obstacle(demand, hosts)):
+            if (
+                has_resources
+                and cores_of(queue.demand) <= cores_left
+                and not (demand and obstacle(demand, hosts))
+            ):
                 self._still_possible.add(queue.demand)
             else:
                 found.append((queue, self.verdict(queue.demand)))

@@ -143,7 +143,7 @@ class Submitter(Actor):
         """By launch id: every launch that holds a booking."""
         self._canceled: set[int] = set()
         """The ids of launches that must be dropped, not queued again, if they are withdrawn."""
-        self._losses = Losses(self._bookings, stage.elastic)
+        self._losses = Losses(self._bookings, stage.elastic, stage.most_cores)
         cores = sum(host.cores for host in hosts)
         self._loans = Loans(self._bookings, stage.settings.waiting_tasks_per_core * cores)
         self._holders = Holders(hosts, self._losses, self._bookings.counted)

@@ -11,7 +11,6 @@ import argparse
 import ast
 import importlib.machinery
 import os
-import pickle
 import random
 import resource
 import signal
@@ -31,6 +30,7 @@ ROOT = Path(__file__).resolve().parents[2]
 FILES = sorted(path for folder in ("actors", "statemachine") for path in (ROOT / folder).rglob("*.py"))
 EQUIVALENT = Path(__file__).with_name("equivalent_mutants.txt")
 SECONDS_FOR_AN_EXAMPLE = 5  # of CPU time, after which a mutant counts as looping
+FAILING = (None, 0)  # in place of a file and a line
 MOST_BYTES = 2**31
 
 
@@ -131,7 +131,9 @@ def traced(some):
         try:
             run_example(seeds)
         except Exception as error:
-            raise RuntimeError(f"The real code fails with the seeds {seeds}: {error}") from None
+            print(f"The real code fails with the seeds {seeds}: {error}", flush=True)
+            reached[FAILING].append(seeds)
+            lines.clear()  # it would seem to kill every mutant
         sys.settrace(None)
         for name, line in lines:
             reached[paths[name], line].append(seeds)
@@ -156,7 +158,7 @@ def examples_for(mutant, reached, everything):
 
 
 def rarity(reached):
-    """Return, for each file, how unusual each example is: mostly by that file's lines, and a little by all."""
+    """Return, for each file, how unusual each example is: by that file's lines, and a little by all."""
     by_file, overall = defaultdict(Counter), Counter()
     for (path, _), some in reached.items():
         for seeds in some:
@@ -204,30 +206,22 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="for the sample")
     parser.add_argument("--examples", type=int, default=20_000, help="of the search")
     parser.add_argument("--most", type=int, default=1000, help="examples for one mutant")
-    parser.add_argument(
-        "--trace", type=Path, help="a file that keeps the trace, while only rules are changed"
-    )
-    parser.add_argument("--only", type=Path, help="earlier output, whose survivors are tried again")
     options = parser.parse_args()
     sys.dont_write_bytecode = True
 
     mutations = list(all_mutations())
     sample = random.Random(options.seed).sample(mutations, min(options.sample, len(mutations)))
     mutants = sorted(made(*each) for each in sample)
-    if options.only:
-        mutants = [each for each in mutants if f"{each.name}\n" in options.only.read_text()]
-    if options.trace and options.trace.exists():
-        everything, reached = pickle.loads(options.trace.read_bytes())
-    else:
-        (everything,) = in_new_processes(examples, [(options.examples, 0)])
-        reached = defaultdict(list)
-        for part in in_new_processes(
-            traced, [(everything[at : at + 1000],) for at in range(0, len(everything), 1000)]
-        ):
-            for line, some in part.items():
-                reached[line] += some
-        if options.trace:
-            options.trace.write_bytes(pickle.dumps((everything, reached)))
+    (everything,) = in_new_processes(examples, [(options.examples, 0)])
+    reached = defaultdict(list)
+    for part in in_new_processes(
+        traced, [(everything[at : at + 1000],) for at in range(0, len(everything), 1000)]
+    ):
+        for line, some in part.items():
+            reached[line] += some
+
+    failing = reached.pop(FAILING, [])
+    everything = [seeds for seeds in everything if seeds not in failing]
 
     known = {line for line in EQUIVALENT.read_text().splitlines() if line and not line.startswith("#")}
     order = rarity(reached)
@@ -250,6 +244,8 @@ def main():
     equivalent, share = len(alive) - len(survivors), killed / (killed + len(survivors))
     print(f"\nOf {len(mutants):,} mutants, out of {len(mutations):,}, {equivalent} are equivalent.")
     print(f"Of the others, {killed} were killed and {len(survivors)} survived: {share:.1%}.")
+    if failing:
+        sys.exit(f"{len(failing)} examples fail on the real code.")
 
 
 if __name__ == "__main__":

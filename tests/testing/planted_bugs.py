@@ -181,8 +181,10 @@ class ForgetsLateChildren(TaskTable):
 
 class OverlooksCircles(TaskTable):
     def receive(self, message):
-        if not (isinstance(message, m.Waits) and isinstance(self.live.get(message.child), CallActor)):
-            super().receive(message)
+        super().receive(message)
+        for task in self.live.values():
+            if isinstance(task, CallActor):
+                task._imposed = None
 
 
 class KeepsLoansOfEndedTasks(Submitter):
@@ -212,6 +214,21 @@ class SharesWithoutCounting(Submitter):
         return slots
 
 
+class NeverKills(Reaper):
+    def on_grace_expired(self, message):
+        pass
+
+
+class HalvesTheGrace(Reaper):
+    def _after(self, stopping, seconds, message):
+        super()._after(stopping, seconds / 2 if isinstance(message, m.GraceExpired) else seconds, message)
+
+
+class TimesOutLate(Monitor):
+    def _set_timer(self, state, seconds, message):
+        super()._set_timer(state, seconds * 60, message)
+
+
 RETRIED = Scenario([Task(print, timeout=1, retry=Retry(1))])
 CROWD = Scenario([Task(print, name=name) for name in "abcd"])
 CALLED = Scenario([Service(object, name="s", retry=Retry(1)), *CROWD.tasks], calls=dict.fromkeys("abcd", "s"))
@@ -228,7 +245,7 @@ SHARING = Scenario([Task(print, cores=0, gpus=0.5)] * 3, [Host("n1", 1, gpus=("0
 # The rule, and the arguments of `explore`. The deepest bugs get a workload of their own, to be found quickly.
 BUGS = {
     "late RUNNING": (
-        "History only moves forward",
+        "History only moves forward|An observer hears of every change, once",
         {"monitor": PassesOnLateStarts, "tasks": WritesRunningDirectly},
     ),
     "exit overtakes its start": (
@@ -236,7 +253,7 @@ BUGS = {
         {"monitor": ExpectsTheStartFirst, "scenario": CROWD, "faults": []},
     ),
     "terminal before the output is drained": (
-        "Output is complete",
+        "Output is complete|An observer gets all output",
         {"monitor": DoesNotWaitForTheCollector, "faults": ["output"]},
     ),
     "kill overtakes its launch": (
@@ -248,7 +265,7 @@ BUGS = {
         {"submitter": FreesCoresAtTheCancel, "scenario": Scenario([Task(print, cores=2)] * 2)},
     ),
     "stale timer hits the next attempt": (
-        "A task fails only for its own",
+        "No timer fires early",
         {"monitor": TimesTasksNotAttempts, "scenario": RETRIED, "faults": ["crash", "late"]},
     ),
     "cancel lost in a withdraw": (
@@ -256,7 +273,7 @@ BUGS = {
         {"submitter": ForgetsCancelsOnWithdrawal, "scenario": CROWD, "faults": ["cancel", "slow"]},
     ),
     "task stranded behind a long one": (
-        "No task waits while a core is free",
+        "No task stays behind a slow one",
         {"submitter": NeverWithdraws, "scenario": CROWD, "faults": ["slow"]},
     ),
     "rerun after a host's loss": (
@@ -267,6 +284,9 @@ BUGS = {
         "A task is retried only as it asked",
         {"tasks": RetriesDespiteCancel, "scenario": RETRIED, "faults": ["cancel", "crash"]},
     ),
+    "no SIGKILL": ("SIGKILL follows once", {"reaper": NeverKills, "faults": ["cancel", "ignored_sigterm"]}),
+    "early timer": ("No timer fires early", {"reaper": HalvesTheGrace}),
+    "late timer": ("Every limit is enforced in time", {"monitor": TimesOutLate, "scenario": RETRIED}),
     "leak": ("Nothing is left in any actor's tables", {"reaper": NeverForgets}),
     "returned call loses its place": (
         "One caller's calls start in order",

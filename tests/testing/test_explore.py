@@ -58,10 +58,7 @@ def test_no_drawn_order_of_messages_and_faults_breaks_an_invariant():
     # These reach a task directly, or are no message.
     assert private - search.messages.keys() == {
         "AskStacks",
-        "BeginClosing",
-        "CacheAnswered",
         "Loan",
-        "StopService",
     }
     assert search.messages["Withdraw"] > 50
 
@@ -99,11 +96,10 @@ def test_violation_prints_code_that_can_be_pasted():
 
     with pytest.raises(Violation) as found:
         explore(scenario, reaper=KillsDirectly, faults=["cancel_without_grace"])
-    pasted = eval(str(found.value).split("\n\n")[1], names | {"replay": lambda *a, story: (*a, story)})
-    with pytest.raises(Violation, match=found.value.rule):
-        replay(*pasted, reaper=KillsDirectly)
-    (task,) = pasted[0].tasks  # either of the two will do, without its options
-    assert (task.ranks, task.retry, task.env, task.after, pasted[0].hosts[0].gpus) == (
+    with pytest.raises(Violation, match=found.value.rule) as again:
+        eval(str(found.value).split("\n\n")[1], names | {"replay": replay, "KillsDirectly": KillsDirectly})
+    (task,) = again.value.scenario.tasks  # either of the two will do, without its options
+    assert (task.ranks, task.retry, task.env, task.after, again.value.scenario.hosts[0].gpus) == (
         None,
         None,
         None,
@@ -198,7 +194,7 @@ def test_missing_extra_gives_the_install_command(run_script, name, package):
 
 
 def test_walk_finds_a_race_and_a_task_that_never_ends():
-    with pytest.raises(Violation, match="A task fails only for its own"):
+    with pytest.raises(Violation, match="No timer fires early"):
         walk(RETRIED, faults=["crash", "late"], monitor=TimesTasksNotAttempts)
     with pytest.raises(Violation, match="Every task ends: print stays NEW"):
         walk(Scenario([Task(print)]), monitor=ExpectsTheStartFirst)

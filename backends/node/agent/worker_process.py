@@ -598,7 +598,8 @@ class WorkerProcess:
             setup.slot.rank,
             self._death.exit_code,
             seconds=self._died_at - self._began,
-            started=not (self._stopped and self._activity is Activity.CLAIMED),
+            # Its program may have been started just before the worker could say so.
+            started=not (self._stopped and self._activity is Activity.CLAIMED) or bool(self.tree.remains),
             stopped=self._stopped,
             clock=self._died_at,
             usage=usage,

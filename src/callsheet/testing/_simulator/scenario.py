@@ -38,8 +38,6 @@ FAULTS = (
     "late",
     "blocked_call",
     "backend_error",
-    "memory",
-    "files",
 )
 FEATURES = ("lanes", "ping", "stacks")
 WAYS_TO_SUBMIT = ("spawn", "map", "unordered map", "map of handles", "executor")

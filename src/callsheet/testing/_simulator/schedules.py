@@ -60,7 +60,6 @@ class Schedule(NamedTuple):
         eligible = [fault for fault in allowed for _ in range(_TIMES_IN_DRAW.get(fault, 1))]
         kinds = {_TIMERS, *(random.choices(eligible, k=random.choice([2, 3, 5, 8, 20])) if eligible else ())}
         kinds.update([_STALE_TIMERS] * ("late" in allowed))
-        kinds.update(fault for fault in ("memory", "files") if fault in allowed)  # which few tasks can meet
         budget = random.choice([3, 8, 24])
         fault_odds, shuffle_odds = random.choice([0.05, 0.12, 0.25, 0.4]), random.choice([0.02, 0.1, 0.6])
         priorities: dict[Hashable, float] = {}

@@ -40,7 +40,10 @@ def _shrink(found: Telling) -> Telling:
         nonlocal best, lines, effort
         if effort > _SHRINK_STEPS:
             return False
-        told = follow(scenario, subject, candidate, patient)
+        try:
+            told = follow(scenario, subject, candidate, patient)
+        except LookupError:
+            return False  # an invariant of the user's asks for a task that this scenario has dropped
         effort += len(candidate) + len(told.world.taken)
         if told.broken is None or told.broken.rule != rule:
             return False

@@ -69,7 +69,7 @@ class Application(Actor):
     """It stands where the runtime does, and hears all that the table tells its `Waiters`."""
 
     def __init__(self, stage: SimulatedStage, scenario: Scenario, table: TaskTable) -> None:
-        self._stage = stage
+        self._stage: SimulatedStage = stage
         self._scenario = scenario
         self.table = table
         self.engine = SimulatedEngine(stage, table)

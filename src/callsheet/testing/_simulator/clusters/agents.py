@@ -40,6 +40,7 @@ from callsheet.testing._simulator.clusters.worker import SimulatedWorker
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import SimulatedStage, Step
 
+_HEARS_THE_APPLICATION = "hears the application"
 _CANNOT_START = facts.Problem(FailureKind.LAUNCH, "simulated")
 
 
@@ -71,7 +72,7 @@ class _Node:
         self.machine = SimulatedMachine(stage, host, self.table, self._start_worker)
         self.socket, theirs = socket.socketpair()
         config = AgentConfig(theirs.detach(), 0, host.name, stage.settings, False, stage.grace)
-        self.machine.sources[config.link] = "hears the application"
+        self.machine.sources[config.link] = _HEARS_THE_APPLICATION
         self._agent = Agent(config, self.machine)
         self.read_in_turn: set[int] = set()
         self.is_alive = True
@@ -110,6 +111,7 @@ class AgentCluster(Cluster):
     def __init__(self, stage: SimulatedStage, scenario: Scenario) -> None:
         super().__init__(stage, scenario)
         self.workers_made = 0
+        self._signalled: set[int] = set()  # launch ids
         self._nodes: dict[str, _Node] = {}
         self._workers: dict[Rank, SimulatedWorker] = {}  # in which each rank or call has started
         self._reactor = SimulatedReactor(stage, "")
@@ -173,7 +175,7 @@ class AgentCluster(Cluster):
                 yield act("forks", rank, "crash")
                 yield act("changes its worker", rank, "raise")
             if rank.launch.job.options.memory and not (rank.is_out_of_memory or rank.troubled):
-                yield act("outgrows its memory", rank, "memory")
+                yield act("outgrows its memory", rank, "crash")
         for node in self._nodes.values():
             if self.health[node.host] == "up":
                 yield host_act("restarts", node.host, "host_loss")
@@ -191,7 +193,7 @@ class AgentCluster(Cluster):
 
     def _running(self) -> Iterator[Rank]:
         """Yield the ranks whose code can do something."""
-        for rank, worker in self._workers.items():
+        for rank in self._workers:
             if rank.alive and self.health[rank.slot.host] == "up":
                 process = rank.home or rank
                 if not (process.doomed or process.signal == SIGKILL):
@@ -214,7 +216,7 @@ class AgentCluster(Cluster):
         for fd in machine.turns.readable():
             if fd not in node.read_in_turn:  # as in one `poll`
                 what = machine.sources.get(fd, "hears a line")
-                kind = "agent hears" if what == "hears the application" else f"agent {what.split()[0]} worker"
+                kind = "agent hears" if what == _HEARS_THE_APPLICATION else f"agent {what.split()[0]} worker"
                 yield Turn(who, what, kind), _Move(partial(self._read, node, fd))
         if node.table.has_news:
             yield Turn(who, "reaps", "agent reaps"), _Move(machine.on_news_of_children)
@@ -236,7 +238,7 @@ class AgentCluster(Cluster):
                 yield Turn(who, "crashes", ""), _Move(crash, "launch_failure" if worker.is_new else "crash")
                 if not (worker.is_new or worker.is_outdated):
                     outdate = partial(setattr, worker, "is_outdated", True)
-                    yield Turn(who, "has old modules", ""), _Move(outdate, "files")
+                    yield Turn(who, "has old modules", ""), _Move(outdate, "launch_failure")
 
     # Taking a step
 
@@ -253,6 +255,7 @@ class AgentCluster(Cluster):
             self._note_launch(request)
         elif isinstance(request, Signal) and request.stopping:
             self.stopped.add(stop_key(request.launch))
+            self._signalled.add(request.attempt)
         elif isinstance(request, Abandon) and self.health[request.host] == "up":
             self._wipe(request.host, "silent")
 
@@ -306,6 +309,16 @@ class AgentCluster(Cluster):
     def _read(self, node: _Node, fd: int) -> None:
         node.read_in_turn.add(fd)
         node.machine.turns.readers[fd]()
+        if node.machine.sources.get(fd) == _HEARS_THE_APPLICATION:
+            self._note_too_late(node)
+
+    def _note_too_late(self, node: _Node) -> None:
+        """The agent has read every signal so far, so a rank whose ticket is not drawn must never start."""
+        if not any(worker.has_drawn_ahead for worker in node.workers.values()):
+            claimed = {worker.claimed for worker in node.workers.values()}
+            for rank in self.ranks.values():
+                if rank.slot.host == node.host and rank.launch.attempt in self._signalled and rank not in claimed:
+                    rank.is_called_off = not rank.started
 
     def _end_turn(self, node: _Node) -> None:
         node.read_in_turn.clear()

@@ -109,8 +109,7 @@ class Cluster(Actor):
                 rank.home = self.ranks[launch.service, slot.rank]
         if any(need.resources for need in launch.job.plan.demand):
             # A process on an abandoned host is never known to be dead, so a wait for that might not end.
-            counted = [host for host, state in self.health.items() if state != "abandoned"]
-            tenants = (rank for host in counted for rank in self.tenants(host))
+            tenants = (rank for host in self.health for rank in self.tenants(host) if not rank.was_abandoned)
             contract.check_resources(launch, self._stage.resources, tenants)
 
     def _note_start(self, rank: Rank) -> None:
@@ -123,6 +122,7 @@ class Cluster(Actor):
         for rank in self.ranks.values():
             if rank.slot.host == host and rank.end is None and not rank.withdrawn:
                 rank.troubled = True
+                rank.was_abandoned |= state == "abandoned"
                 if state not in ("silent", "abandoned"):  # out of reach is not dead
                     rank.waiting = rank.alive = False
                     rank.calls.clear()
@@ -145,7 +145,7 @@ class Cluster(Actor):
             if not (is_call or rank.is_out_of_memory):
                 yield "turns unkillable", "unconfirmed_kill"
         if (rank.is_own_job or plan.options.outputs) and not rank.found_file_amiss:
-            yield "finds a file amiss", "files"
+            yield "finds a file amiss", "raise"
         if (script := rank.script) is not None and script.pending:
             if script.awaited:
                 yield "gives up waiting", "timeout"

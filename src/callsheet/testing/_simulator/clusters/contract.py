@@ -96,7 +96,7 @@ def check_relaunch(earlier: Rank) -> None:
 
 
 def check_still_wanted(rank: Rank) -> None:
-    if not (rank.waiting or rank.troubled):
+    if rank.is_called_off or not (rank.waiting or rank.troubled):
         raise Broken("What was given back or called off never starts", f"{rank} does")
 
 
@@ -108,7 +108,7 @@ def check_reported_end(rank: Rank, fact: Exited | LaunchFailed) -> None:
         raise Broken("Terminal means finished", f"the end of {rank} is reported, but it is not dead")
     if rank.started and not (isinstance(fact, Exited) and fact.started):
         raise Broken("A task that ran has RUNNING in its history", f"{rank} ran, and is said not to have")
-    if isinstance(fact, Exited) and rank.exit_code is not None and fact.exit_code != rank.exit_code:
-        if not (rank.lost_worker or rank.is_out_of_memory or rank.home):
-            detail = f"{rank} ended with {rank.exit_code}, and is said to have with {fact.exit_code}"
-            raise Broken("A rank's own end is reported", detail)
+    is_known = rank.exit_code is not None and not (rank.lost_worker or rank.is_out_of_memory or rank.home)
+    if is_known and isinstance(fact, Exited) and fact.exit_code != rank.exit_code:
+        detail = f"{rank} ended with {rank.exit_code}, and is said to have with {fact.exit_code}"
+        raise Broken("A rank's own end is reported", detail)

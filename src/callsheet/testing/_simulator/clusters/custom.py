@@ -142,9 +142,9 @@ class CustomCluster(Cluster):
 
     def _timeouts(self, fault: str | None) -> Iterator[Step]:
         for strand in self._strands:
-            if strand.is_timed and not (strand.is_over or strand.can_go_on()):
-                if self._wakings.get(strand, 0) < _MOST_IDLE_WAKINGS:
-                    yield _turn(strand, "stops waiting", fault)
+            is_waiting = strand.is_timed and not (strand.is_over or strand.can_go_on())
+            if is_waiting and self._wakings.get(strand, 0) < _MOST_IDLE_WAKINGS:
+                yield _turn(strand, "stops waiting", fault)
 
     # Taking a step
 

@@ -213,9 +213,8 @@ class SimulatedMachine(Machine):
     @contextmanager
     def leaving_spare(self, descriptors: int, processes: int) -> Iterator[None]:
         is_from_spare = processes < self.settings.spare_processes
-        if self.most_workers is not None:
-            if len(self.table.child_ids(FIRST_PID)) >= self.most_workers + is_from_spare:
-                raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        if self.most_workers and len(self.table.child_ids(FIRST_PID)) >= self.most_workers + is_from_spare:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
         yield
 
     def watch_children(self, on_news: Callable[[], None]) -> None:

@@ -141,7 +141,7 @@ class ModelCluster(Cluster):
             if options.timeout and rank.launch.attempt in self.overdue and rank.next_verbs() == ("returns",):
                 yield "returns late", "timeout"
             if options.memory:
-                yield "outgrows its memory", "memory"
+                yield "outgrows its memory", "crash"
             if rank.next_verbs() == ("gets ready",) and not (rank.launch.program or rank.in_a_world):
                 yield "joins a world", "output"
             if not self._core_queues:

@@ -77,6 +77,8 @@ class Rank:
     """How many of its processes are alive after its own code has ended."""
     lost_worker: bool = False
     """Whether its worker died after its code had ended, and before that end was safe."""
+    is_called_off: bool = False
+    """Whether its agent knew of its stop in time to keep it from starting."""
     is_overdue: bool = False
     """Whether it returned only after its `timeout`."""
     is_out_of_memory: bool = False
@@ -85,6 +87,7 @@ class Rank:
     """As it was reported."""
     troubled: bool = False
     """Whether the runtime has a reason to count it as lost."""
+    was_abandoned: bool = False
     script: Script | None = None
     """None if all that it does is return."""
 

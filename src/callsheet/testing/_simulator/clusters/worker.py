@@ -124,6 +124,11 @@ class SimulatedWorker(Worker):
             self.strand.is_over or self._has_answers or self._can_take_call or bool(self.strand.can_go_on())
         )
 
+    @property
+    def has_drawn_ahead(self) -> bool:
+        """Whether it holds the ticket of a rank that it has yet to come to."""
+        return any(each._ticket > each._number for each in (self._tickets, self._call_tickets))
+
     def go_on(self) -> bool:
         """Return False once it has come to its exit."""
         if self.program is not None:

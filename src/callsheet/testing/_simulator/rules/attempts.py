@@ -125,10 +125,10 @@ def _check_retry(
     task: TaskActor, failed: Attempt, its: list[Rank], next_ones: list[Rank], app: Application
 ) -> None:
     retry = task.options.retry
-    if retry is None or failed.failure is None or not deserves_retry(retry, _verdict(failed)):
-        if not (retry and any(isinstance(cause, type) for cause in retry.on)):
-            raise Broken("A task is retried only as it asked", f"{task.name} was, after {failed.failure}")
-    if retry is None or failed.failure is None or not (its and next_ones):
+    goes_by_class = retry and any(isinstance(cause, type) for cause in retry.on)  # which an attempt forgets
+    if not (retry and failed.failure and (goes_by_class or deserves_retry(retry, _verdict(failed)))):
+        raise Broken("A task is retried only as it asked", f"{task.name} was, after {failed.failure}")
+    if not (its and next_ones):
         return
     before, after = its[0].launch.job.options, next_ones[0].launch.job.options
     timeout = before.timeout and before.timeout * (
@@ -188,8 +188,8 @@ def _check_origin(task: TaskActor, app: Application) -> None:
         upstream = next(
             (each for each in app.upstream[task.id] if f'dependency "{each.name}"' in message), None
         )
-        first: Any = upstream and (upstream.origin or upstream)
-        if upstream is None or first is None:
+        first: Any = getattr(upstream, "origin", None) or upstream
+        if upstream is None:
             is_right = False
         elif first.state is State.DONE:
             is_right = task.origin is None and message.endswith("was stopped")
@@ -204,7 +204,7 @@ def _check_origin(task: TaskActor, app: Application) -> None:
         return
     if not is_right:
         raise Broken(
-            "A failure leads back to its origin", f"that of {task.name} says {message!r}, of {task.origin}"
+            "A failure leads back to its origin", f"that of {task.name} says {message!r}, of {task.origin!r}"
         )
 
 

@@ -145,7 +145,7 @@ class Books:
         )
 
     def too_brief(self, job: Job, margin: float) -> set[str]:
-        """Return the hosts that end within the job's timeout, if a fresh one would not. Timeouts are rounded."""
+        """Return the hosts that end within the job's timeout, if a fresh one would not."""
         timeout = job.options.timeout
         if (
             not timeout

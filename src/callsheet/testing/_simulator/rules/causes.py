@@ -47,7 +47,7 @@ def check_cause(
             true = rank is not None and rank.launch.attempt in cluster.overdue
             # A timer may fire just after the end, and then the work has been done in time.
             true = true and any(
-                each.signal or each.is_overdue or each.troubled or each.exit_code != 0 for each in ranks
+                each.signal or each.lost_worker or each.is_overdue or each.troubled or each.exit_code != 0 for each in ranks
             )
             # A server's time to stop is the reaper's grace, which may run out at any step.
             true = true or (task.id in app.stopped and "after SIGTERM" in cause.message)

@@ -1,4 +1,4 @@
-"""Brief tasks are sent ahead, no others are, and none stays behind another while it would do better elsewhere."""
+"""Brief tasks are sent ahead, no others are, and none stays behind another if it would do better."""
 
 from typing import Any
 

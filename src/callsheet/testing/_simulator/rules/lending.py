@@ -53,7 +53,7 @@ def check_hold_ups(books: Books, app: Application, unread: set[int]) -> None:
         if told:
             check_naming(told, books)
         has_calls = any(
-            isinstance(each, CallActor) and each.service is task for each in app.table.live.values()
+            isinstance(each, CallActor) and each.service.id == task.id for each in app.table.live.values()
         )
         if job and job.plan.demand in app.table.held_up and task.id in app.stopped and not has_calls:
             raise Broken(

@@ -4,6 +4,7 @@ Where the submitter has a choice, these rules allow either way. They are checked
 against what it has been told by then.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -248,6 +249,8 @@ class Scheduling:
                 raise Broken("A failure says why", f"that of {job.name} says {failure!r}")
             may_get_hosts = books.stage.elastic and not any(need.host for need in demand)
             can_run = can_run or (may_get_hosts and books.has_resources(job, books.unconfirmed))
+            held = sum(slot.cores for slot in books.slots(books.unconfirmed))
+            can_run = can_run and held + cores_of(demand) <= (books.stage.most_cores or math.inf)
         elif failure.message == NO_HOST_COMES:
             can_run = Room(books.up.values(), books.slots(books.unconfirmed)).fits(
                 demand, books.too_brief(job, _ROUNDED_UP)
