@@ -96,7 +96,8 @@ class Bookings:
         return name in self._hosts
 
     def hosts_up(self) -> list[Host]:
-        return [vacancy.host for vacancy in self._up.values()]
+        """In their first order, on which it may depend whether ranks with exact ids are found to fit."""
+        return [vacancy.host for name, vacancy in self._hosts.items() if name in self._up]
 
     def is_up(self, name: str) -> bool:
         return name in self._up
@@ -169,6 +170,9 @@ class Bookings:
         """Whether the demand would wait for memory, where its GPUs are, even if it had its cores."""
         all_but_cores = tuple(need._replace(cores=0, cpus=()) for need in demand)
         return place(all_but_cores, self._up, _Excluding(self._up, reserved)) is None
+
+    def all_hosts(self) -> list[Host]:
+        return [vacancy.host for vacancy in self._hosts.values()]
 
     def without(self, lost: Container[str], holding: Iterable[Launch]) -> dict[str, Host]:
         """Return the most that each host could still offer: nothing if it is lost, and nothing held."""

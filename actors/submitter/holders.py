@@ -30,11 +30,13 @@ class Holders:
         self._spare: dict[Demand, dict[str, int]] = {}
 
     def add(self, launch: Launch) -> None:
+        # The attempt that a retry replaces is on its way out, even if it has not been released yet.
+        self.services = {key: each for key, each in self.services.items() if each.job.id != launch.job.id}
         self.services[launch.attempt] = launch
         self.forget_answers()
 
     def remove(self, launch_id: int) -> None:
-        del self.services[launch_id]
+        self.services.pop(launch_id, None)
         self.forget_answers()
 
     def services_above(self, job: Job) -> frozenset[int]:

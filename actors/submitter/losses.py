@@ -1,6 +1,7 @@
 """What the runtime has lost for good, and the waiting jobs that can never run without it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
 from callsheet._model.diagnosis.blame import Verdict
@@ -8,7 +9,7 @@ from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Demand, Host, Slot, cores_of
 from callsheet.actors.submitter.bookings import Bookings
-from callsheet.actors.submitter.placement import obstacle
+from callsheet.actors.submitter.placement import fits_beside, obstacle
 from callsheet.actors.submitter.queues import JobQueue
 
 
@@ -55,12 +56,23 @@ class Losses:
             if (
                 has_resources
                 and cores_of(queue.demand) <= cores_left
-                and not (demand and obstacle(demand, hosts))
+                and (not (demand and obstacle(demand, hosts)) or self._fits_beside_quarantined(demand))
             ):
                 self._still_possible.add(queue.demand)
             else:
                 found.append((queue, self.verdict(queue.demand)))
         return found
+
+    def _fits_beside_quarantined(self, demand: Demand) -> bool:
+        """Slower than `obstacle`, but it knows of shares of a GPU, and of ranks that need no core."""
+        hosts = [host for host in self._bookings.all_hosts() if host.name not in self.hosts]
+        held = [slot for slot in self.slots() if slot.host not in self.hosts]
+        return fits_beside(demand, hosts, held)
+
+    def coreless_ranks(self) -> Counter[str]:
+        """Count, by host, the quarantined ranks that `Settings.coreless_ranks` would apply to."""
+        tasks = (each for each in self.quarantined.values() if each.job.plan.service is None)
+        return Counter(slot.host for each in tasks for slot in each.slots if not slot.cores)
 
     def verdict(self, demand: Demand) -> Verdict:
         # If the job is pinned to a lost host, that is the whole reason. Otherwise every loss is part of it.

@@ -31,7 +31,6 @@ again, and why a few steps are written out instead of being methods.
 
 import math
 import sys
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 from heapq import heapify, heappop, heapreplace
@@ -308,6 +307,8 @@ class Submitter(Actor):
         if not message.returning:
             self._losses.hosts[message.host] = message.reason
             self._note_loss()
+        elif self._waiting.active:
+            self._request_pass()  # a job that lacks that host's GPUs no longer keeps cores from later ones
         if self._supply is not None:
             self._supply.forget_answers()
             if not message.returning:
@@ -553,9 +554,7 @@ class Submitter(Actor):
             if job.plan.service is None and job.lineage is None:
                 most = self.settings.coreless_ranks
                 # Ranks that were never confirmed dead may stay for ever, and must not keep others out.
-                ending = bookings.coreless - Counter(
-                    slot.host for slot in self._losses.slots() if not slot.cores
-                )
+                ending = bookings.coreless - self._losses.coreless_ranks()
                 left_out.update(name for name, count in ending.items() if count >= most)
             return bookings.book_coreless(demand, left_out)
         slots = bookings.book(demand, reserved)

@@ -1,6 +1,6 @@
 """Faults of the real code that the explorer found, each with its story. The built-in rules judge them."""
 
-from callsheet import Command, Ranks, Service, Task
+from callsheet import Command, Ranks, Retry, Service, Settings, Task
 from callsheet.backends import Host
 from callsheet.testing import Scenario, replay
 
@@ -89,3 +89,101 @@ def test_program_that_is_killed_as_its_worker_starts_it_counts_as_started():
         monitor -> backend: Signal(a, SIGKILL); the agent on n1 hears the application
     """
     assert endings(Scenario([Command(["true"], name="a")], features=AGENT), story) == "CANCELED"
+
+
+def test_share_of_a_gpu_is_still_usable_beside_a_process_that_cannot_be_killed():
+    scenario = Scenario(
+        [task("a", cores=0, gpus=0.75, timeout=1), task("b", gpus=0.25, cores=2)],
+        hosts=[Host("n1", 2, gpus=("0",))],
+    )
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a turns unkillable
+        a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
+        monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
+        clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
+        reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
+        monitor -> submitter: Quarantined(a)
+    """
+    assert endings(scenario, story) == "lost DONE"
+
+
+def test_service_that_cannot_be_killed_does_not_raise_the_limit_on_ranks_without_cores():
+    server = Service(Command(["true"]), name="a", cores=0, timeout=10)
+    scenario = Scenario([server, task("b", cores=0), task("c", cores=0)], settings=Settings(coreless_ranks=1))
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a turns unkillable
+        a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
+        monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
+        clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
+        reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
+        monitor -> submitter: Quarantined(a); app spawns b; app spawns c
+        tasks -> submitter: Job(b); tasks -> submitter: Job(c)
+    """
+    assert endings(scenario, story) == "lost DONE DONE"
+
+
+def test_task_without_cores_outlives_the_loss_of_every_core():
+    seated = {"cores": 0, "resources": {"seat": 1}}
+    scenario = Scenario(
+        [task("a", timeout=1), task("b", **seated), task("c", **seated)],
+        [Host("n1", 1)],
+        resources={"seat": 1},
+    )
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a turns unkillable
+        app spawns b; app spawns c; tasks -> submitter: Job(b); tasks -> submitter: Job(c)
+        a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
+        monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
+        clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
+        reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
+        monitor -> submitter: Quarantined(a); submitter -> submitter: Schedule()
+    """
+    assert endings(scenario, story) == "lost DONE DONE"
+
+
+def test_service_that_is_retried_is_not_counted_twice_against_a_waiting_task():
+    server = Service(Command(["true"]), name="a", ready="up", retry=Retry(1))
+    scenario = Scenario([server, task("b", ranks=2)], [Host("n1", 3)])
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); submitter -> submitter: Schedule()
+        a starts; a segfaults; backend -> monitor: Exited(a, code -11); monitor -> tasks: Ended(a)
+        clock -> tasks: DelayExpired(a); tasks -> submitter: Job(a#2); submitter -> submitter: Schedule()
+        app spawns b; tasks -> submitter: Job(b); app closes; tasks -> tasks: BeginClosing()
+        tasks -> submitter: FailHeldUp(); submitter -> submitter: Schedule()
+    """
+    assert endings(scenario, story) == "DONE DONE"
+
+
+def test_ranks_with_exact_gpus_keep_their_turn_after_a_host_comes_back():
+    hosts = [Host("n1", 1, gpus=("0", "1")), Host("n2", 1, gpus=("0",))]
+    tasks = [task("a"), task("b", ranks=2, gpus=["1", "0"]), task("c"), task("d")]
+    sweep = "clock -> monitor: Sweep(); monitor -> backend: Ping(n1); monitor -> backend: Ping(n2)"
+    answered = f"{sweep}; backend -> monitor: Alive(n2)"
+    story = f"""
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule(); host n1 falls silent
+        submitter -> monitor: Launch(a on n1); submitter -> monitor: Workload()
+        monitor -> backend: Launch(a on n1); monitor -> backend: Workload()
+        app spawns b; app spawns c; app spawns d
+        tasks -> submitter: Job(b); tasks -> submitter: Job(c); tasks -> submitter: Job(d)
+        {answered}; {answered}; {answered}; {answered}; clock -> monitor: Sweep()
+        monitor -> backend: Abandon(n1)
+        monitor -> submitter: HostLost(n1); submitter -> submitter: Schedule(); host n1 comes back
+    """
+    assert endings(Scenario(tasks, hosts, features=ELASTIC), story) == "lost DONE DONE DONE"
+
+
+def test_job_that_has_lost_its_gpus_for_now_lets_others_have_the_cores():
+    hosts = [Host("n1", 1, gpus=("0",)), Host("n2", 1, gpus=("MIG-0",))]
+    tasks = [task("a", host="n1"), task("b", gpus=["0"]), task("c")]
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a on n1); monitor -> backend: Launch(a on n1); a starts
+        app spawns b; app spawns c; tasks -> submitter: Job(b); tasks -> submitter: Job(c)
+        submitter -> submitter: Schedule(); host n1 restarts; backend -> monitor: HostLost(n1)
+        monitor -> submitter: HostLost(n1); submitter -> submitter: Schedule()
+    """
+    assert endings(Scenario(tasks, hosts, warm=False), story) == "lost DONE DONE"

@@ -1,11 +1,14 @@
 """A connection's promises, with the test as the transport."""
 
+import pickle
+
 import pytest
 
 from callsheet._model.facts import Alive, HostLost, HostUp, LaunchFailed, Withdrawn
 from callsheet._model.requests import Ping, Withdraw
+from callsheet._model.resources import Slot
 from callsheet.backends.agents.connection import AgentConnection
-from callsheet.backends.wire.messages import ReservePort, StartRank
+from callsheet.backends.wire.messages import ReservePort, Setup, StartRank
 
 HOST = "node1"
 
@@ -37,7 +40,8 @@ def connect(offer_early=True):
 
 
 def rank(launch_id):
-    return StartRank(launch_id, 1, b"", None, b"", b"", launch_id, 1)
+    setup = Setup(None, Slot(1, HOST), 2, is_program=False, fresh=False)
+    return StartRank(launch_id, 1, pickle.dumps(setup), None, b"", b"", launch_id, 1)
 
 
 def kinds(facts):
@@ -65,7 +69,7 @@ def test_every_request_is_answered_when_no_agent_will_start():
         connection.send(message, 0)
     why = "the node agent failed to start 3 times: no memory"
     assert kinds(facts) == [LaunchFailed, LaunchFailed, Withdrawn, Alive]
-    assert facts == [(1, None, why), (2, None, why), ((), 7), (HOST,)]
+    assert facts == [(1, 1, why), (2, None, why), ((), 7), (HOST,)]
     assert (transport.opened, transport.sent) == (3, [])
 
 

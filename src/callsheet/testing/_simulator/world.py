@@ -23,6 +23,7 @@ from callsheet.testing._simulator.rules.observing import Observing
 from callsheet.testing._simulator.rules.scheduling import Scheduling
 from callsheet.testing._simulator.rules.tasks import check_task
 from callsheet.testing._simulator.rules.timing import Timing
+from callsheet.testing._simulator.rules.well_formed import check_well_formed
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step, Unset
 from callsheet.testing._simulator.subject import PARTIES, Subject, perform
@@ -152,6 +153,8 @@ class World:
         if self.app.was_torn_down:
             return
         sent = [each for each in outbox if isinstance(each, Step)]
+        for each in sent if receiver != "backend" else ():  # which may report nonsense on purpose
+            check_well_formed(each.message)
         for rules in (self._timing, self._scheduling, self._observing):
             rules.see(step, sent)
         if receiver in self._own_accord:

@@ -317,7 +317,11 @@ class AgentCluster(Cluster):
         if not any(worker.has_drawn_ahead for worker in node.workers.values()):
             claimed = {worker.claimed for worker in node.workers.values()}
             for rank in self.ranks.values():
-                if rank.slot.host == node.host and rank.launch.attempt in self._signalled and rank not in claimed:
+                if (
+                    rank.slot.host == node.host
+                    and rank.launch.attempt in self._signalled
+                    and rank not in claimed
+                ):
                     rank.is_called_off = not rank.started
 
     def _end_turn(self, node: _Node) -> None:

@@ -1,7 +1,6 @@
 """What an ended task says of its attempts: where and when each ran, why it failed, and what followed."""
 
 from itertools import pairwise
-from typing import Any
 
 from callsheet._model.attempt import Attempt
 from callsheet._model.diagnosis.blame import Verdict
@@ -188,18 +187,19 @@ def _check_origin(task: TaskActor, app: Application) -> None:
         upstream = next(
             (each for each in app.upstream[task.id] if f'dependency "{each.name}"' in message), None
         )
-        first: Any = getattr(upstream, "origin", None) or upstream
-        if upstream is None:
+        first = upstream and (upstream.origin or upstream)
+        if first is None:
             is_right = False
         elif first.state is State.DONE:
             is_right = task.origin is None and message.endswith("was stopped")
         else:
             fate = f"failed: {first.failure}" if first.failure else "was canceled"
-            is_right = task.origin is first and message.endswith(f'"{first.name}" {fate}')
+            is_right = message.endswith(f'"{first.name}" {fate}')
             is_right = is_right and task.failure.traceback == (
                 first.failure.traceback if first.failure else ""
             )
             is_right = is_right and ("could not run" in message.removesuffix(fate)) == (first is not upstream)
+            is_right = is_right and task.origin is first
     else:
         return
     if not is_right:

@@ -111,7 +111,8 @@ class Books:
 
     @property
     def services(self) -> list[Launch]:
-        return [each for each in self.launches.values() if each.job.plan.service is not None]
+        latest = {each.job.id: each for each in self.launches.values() if each.job.plan.service is not None}
+        return list(latest.values())
 
     @property
     def unconfirmed(self) -> list[Launch]:

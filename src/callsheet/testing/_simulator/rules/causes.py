@@ -46,9 +46,7 @@ def check_cause(
         case FailureKind.TIMEOUT | FailureKind.STALLED:
             true = rank is not None and rank.launch.attempt in cluster.overdue
             # A timer may fire just after the end, and then the work has been done in time.
-            true = true and any(
-                each.signal or each.lost_worker or each.is_overdue or each.troubled or each.exit_code != 0 for each in ranks
-            )
+            true = true and not all(map(_is_known_to_have_ended_in_time, ranks))
             # A server's time to stop is the reaper's grace, which may run out at any step.
             true = true or (task.id in app.stopped and "after SIGTERM" in cause.message)
         case FailureKind.LAUNCH:
@@ -77,6 +75,14 @@ def check_cause(
     if not true:
         detail = f"{task.job.name} failed as {cause.kind} ({cause}), but no such thing happened to it"
         raise Broken("A task fails only for its own, real cause", detail)
+
+
+def _is_known_to_have_ended_in_time(rank: Rank) -> bool:
+    end, timeout = rank.end, rank.launch.job.options.timeout
+    if rank.signal or rank.lost_worker or rank.troubled or rank.exit_code != 0 or not isinstance(end, Exited):
+        return False
+    # Some backends cannot tell whether a signal that was on its way has ended it.
+    return end.stopped is not None and (timeout is None or end.seconds <= timeout)
 
 
 def _is_of_no_use(upstream: TaskActor) -> bool:

@@ -294,7 +294,11 @@ class Scheduling:
                 self._claim(job, closed, claimed, books.room(books.loans))
         for position, job in enumerate(jobs):
             room = books.room(books.loans if all_are_open else self._lent_to(job))
-            if self._could_start(job, room, closed, claimed):
+            # A service is not held to the limit on ranks without cores, but keeps its turn among its like.
+            has_turn = cores_of(job.plan.demand) or job is next(
+                each for each in jobs if each.plan.demand == job.plan.demand
+            )
+            if has_turn and self._could_start(job, room, closed, claimed):
                 raise Broken("No job waits that could start", f"{job.name} could")
             if position == 0 and self._group_priority is None:
                 self._core_queues.check_not_sent_ahead(job)

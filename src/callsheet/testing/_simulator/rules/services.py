@@ -15,7 +15,7 @@ def check_server(task: TaskActor, ranks: list[Rank], app: Application) -> None:
     if not ranks or ranks[0].launch.program is None or any(rank.troubled for rank in ranks):
         return
     if task.state is State.DONE:
-        codes = [rank.exit_code for rank in ranks if rank.exit_code not in _ORDINARY_ENDS]
+        codes = [rank.exit_code for rank in ranks if rank.started and rank.exit_code not in _ORDINARY_ENDS]
         warning = next(
             (each for each in app.warnings.values() if f'"{task.name}" ' in each and "asked to stop" in each),
             None,
@@ -34,7 +34,9 @@ def check_server(task: TaskActor, ranks: list[Rank], app: Application) -> None:
         has_wrong_output = ("wrote nothing" in message) == bool(
             rank.written or rank.complained
         ) or not is_quoted
-        was_never_ready = is_early or message.startswith("Not ready")
+        was_never_ready = is_early or (
+            message.startswith("Not ready") and failure.kind is FailureKind.TIMEOUT
+        )
         if "without being asked" in message and not is_ready:
             raise Broken("A server's failure says what happened", f"{task.name} was never ready")
         if (
