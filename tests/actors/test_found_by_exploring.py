@@ -6,6 +6,12 @@ from callsheet.testing import Scenario, replay
 
 AGENT = {"lanes", "ping", "stacks", "agent"}
 ELASTIC = {"lanes", "ping", "stacks", "elastic"}
+A_TIMES_OUT_AND_IS_QUARANTINED = """
+    a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
+    monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
+    clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
+    reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
+    monitor -> submitter: Quarantined(a)"""
 
 
 def task(name, **options):
@@ -96,14 +102,10 @@ def test_share_of_a_gpu_is_still_usable_beside_a_process_that_cannot_be_killed()
         [task("a", cores=0, gpus=0.75, timeout=1), task("b", gpus=0.25, cores=2)],
         hosts=[Host("n1", 2, gpus=("0",))],
     )
-    story = """
+    story = f"""
         app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
         submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a turns unkillable
-        a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
-        monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
-        clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
-        reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
-        monitor -> submitter: Quarantined(a)
+        {A_TIMES_OUT_AND_IS_QUARANTINED}
     """
     assert endings(scenario, story) == "lost DONE"
 
@@ -111,14 +113,10 @@ def test_share_of_a_gpu_is_still_usable_beside_a_process_that_cannot_be_killed()
 def test_service_that_cannot_be_killed_does_not_raise_the_limit_on_ranks_without_cores():
     server = Service(Command(["true"]), name="a", cores=0, timeout=10)
     scenario = Scenario([server, task("b", cores=0), task("c", cores=0)], settings=Settings(coreless_ranks=1))
-    story = """
+    story = f"""
         app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
         submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a turns unkillable
-        a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
-        monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
-        clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
-        reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
-        monitor -> submitter: Quarantined(a); app spawns b; app spawns c
+        {A_TIMES_OUT_AND_IS_QUARANTINED}; app spawns b; app spawns c
         tasks -> submitter: Job(b); tasks -> submitter: Job(c)
     """
     assert endings(scenario, story) == "lost DONE DONE"
@@ -131,15 +129,11 @@ def test_task_without_cores_outlives_the_loss_of_every_core():
         [Host("n1", 1)],
         resources={"seat": 1},
     )
-    story = """
+    story = f"""
         app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
         submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a turns unkillable
         app spawns b; app spawns c; tasks -> submitter: Job(b); tasks -> submitter: Job(c)
-        a is seen to run; backend -> monitor: Started(a); clock -> monitor: TimeoutExpired(a)
-        monitor -> reaper: Stop(a); clock -> reaper: InspectionExpired(a); clock -> reaper: GraceExpired(a)
-        clock -> reaper: KillExpired(a); reaper -> monitor: Inspect(a); reaper -> monitor: Signal(a, SIGTERM)
-        reaper -> monitor: Signal(a, SIGKILL); reaper -> monitor: KillUnconfirmed(a)
-        monitor -> submitter: Quarantined(a); submitter -> submitter: Schedule()
+        {A_TIMES_OUT_AND_IS_QUARANTINED}; submitter -> submitter: Schedule()
     """
     assert endings(scenario, story) == "lost DONE DONE"
 
