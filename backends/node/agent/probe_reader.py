@@ -134,15 +134,13 @@ def _packed(sent: Any) -> PackedError | None:
 
 
 def _as_traceback(thread: str) -> str:
-    frames = []
-    for file, line, name in _FRAME.findall(thread):  # innermost first
-        if probe.is_called_by_tasks(file, name):
-            continue
-        if probe.is_ours(file):
-            if name == probe.THREAD_FUNCTION:
-                return ""
-            break
+    frames = _FRAME.findall(thread)[::-1]  # which has the innermost first
+    if any(name == probe.THREAD_FUNCTION and probe.is_ours(file) for file, _, name in frames):
+        return ""
+    shown = []
+    for at in probe.tasks_frames([(file, name) for file, _, name in frames]):
+        file, line, name = frames[at]
         linecache.checkcache(file)
         source = linecache.getline(file, int(line)).strip()
-        frames.append(f'  File "{file}", line {line}, in {name}\n' + (f"    {source}\n" if source else ""))
-    return "".join(reversed(frames))
+        shown.append(f'  File "{file}", line {line}, in {name}\n' + (f"    {source}\n" if source else ""))
+    return "".join(shown)

@@ -35,7 +35,11 @@ _QUESTION_BYTES = 4096  # questions that have piled up get one answer
 _NODE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _WIRE_FOLDER = os.path.join(os.path.dirname(_NODE_FOLDER.rstrip(os.sep)), "wire", "")
 _INSIDE_FOLDER = os.path.join(_NODE_FOLDER, "worker", "inside", "")
-_CALLED_BY_TASKS = ("write", "_write", "send_beat", "beat", "heartbeat", "context", "describe", "spawn")
+_IMPORTLIB = "<frozen importlib."
+_CALLED_BY_TASKS = (
+    *("write", "_write", "send_beat", "beat", "heartbeat", "context", "describe", "spawn"),
+    *("_on_interrupt_signal", "_refuse_debugger"),  # by way of a hook
+)
 
 current: Probe | None = None
 """The probe of this process."""
@@ -45,9 +49,22 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_NODE_FOLDER)
 
 
-def is_called_by_tasks(filename: str, function: str) -> bool:
-    """Whether it is one of our frames that lie on top of the task's own, and not below them."""
-    return filename.startswith(_INSIDE_FOLDER) or (function in _CALLED_BY_TASKS and is_ours(filename))
+def tasks_frames(places: list[tuple[str, str]]) -> list[int]:
+    """Take each frame's file and function, outermost first. Return the positions of those to be shown.
+
+    Our frames below the task's have started it. But there can be some on top of it too, and others on those.
+    """
+    shown: list[int] = []
+    is_in_a_call = False
+    for at, (filename, function) in enumerate(places):
+        if not is_ours(filename):
+            shown.append(at)
+            is_in_a_call |= filename.startswith(_IMPORTLIB)  # a worker takes part in every import
+        elif shown and (filename.startswith(_INSIDE_FOLDER) or function in _CALLED_BY_TASKS):
+            is_in_a_call = True
+        elif not is_in_a_call:
+            shown.clear()
+    return shown
 
 
 def send_beat(answers: int) -> None:
@@ -175,12 +192,12 @@ def stack_of(thread: int | None, coroutine: Any) -> str:
 
 def _own_frames(frame: FrameType | None) -> list[FrameType]:
     frames = []
-    while frame is not None and is_called_by_tasks(frame.f_code.co_filename, frame.f_code.co_name):
-        frame = frame.f_back
-    while frame is not None and not is_ours(frame.f_code.co_filename):
+    while frame is not None:
         frames.append(frame)
         frame = frame.f_back
-    return frames[::-1]
+    frames.reverse()
+    places = [(each.f_code.co_filename, each.f_code.co_name) for each in frames]
+    return [frames[at] for at in tasks_frames(places)]
 
 
 def _awaiting_frames(coroutine: Any) -> list[FrameType]:
