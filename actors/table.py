@@ -75,7 +75,7 @@ class TaskTable(Actor):
 
         `check_files` has a task's files looked at, and tells it `FilesChecked`.
         """
-        self.check_files = check_files or self._take_files_on_trust
+        self.check_files = check_files or self._leave_files_unchecked
         self.own_jobs: dict[int, Callable[[Ended | Dropped], None]] = {}
         """Who waits for each job of the runtime's own, by the job's id."""
         self.waiters = waiters or _NoWaiters()
@@ -256,9 +256,8 @@ class TaskTable(Actor):
         """Return the task's cache entry, with what was seen of its files."""
         return None if self._cache is None else self._cache.with_files(task, after)
 
-    def _take_files_on_trust(self, task: TaskDetails, ended: WithFiles) -> None:
-        """For a table without hosts, as in the simulator."""
-        self.stage.tasks.tell(FilesChecked(task.id, ended.value, After()))
+    def _leave_files_unchecked(self, task: TaskDetails, ended: WithFiles) -> None:
+        self.stage.tasks.tell(FilesChecked(task.id, ended.value, "This runtime cannot look at files."))
 
     def cancel_all(self, grace: float | None = None, spared: Container[int] = ()) -> None:
         # Newest first, so that none moves up into a place that an older one has just left.

@@ -347,7 +347,8 @@ class Monitor(Actor):
 
     def on_ready_expired(self, message: m.ReadyExpired) -> None:
         if (state := self._live(message.launch_id)) and state.readiness is not None:
-            reason = f"Not ready within {self._start_timeout(state.launch):g} s: {state.readiness.missing()}"
+            missing = state.readiness.missing(is_program=state.launch.program is not None)
+            reason = f"Not ready within {self._start_timeout(state.launch):g} s: {missing}"
             self._stop(state, Deadline(FailureKind.TIMEOUT, reason))
 
     def on_stop_expired(self, message: m.StopExpired) -> None:

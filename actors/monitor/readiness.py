@@ -35,8 +35,10 @@ class Readiness:
             self._pattern = None
         self._unfinished[fact.rank, fact.stream] = data[data.rfind(b"\n") + 1 :][-self._line_bytes :]
 
-    def missing(self) -> str:
+    def missing(self, is_program: bool) -> str:
         """Say what has not happened."""
         if self._pattern is not None:
             return f"no line of its output matched {self._pattern.pattern!r}"
-        return "it did not listen on its PORT" if self._spec.listens else "it was still being built"
+        if self._spec.listens:
+            return "it did not listen on its PORT"
+        return "not all its ranks had started" if is_program else "it was still being built"

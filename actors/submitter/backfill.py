@@ -12,9 +12,8 @@ from heapq import heapify, heappop, heappush
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Host, cores_of
 from callsheet.actors.submitter.bookings import Bookings
-from callsheet.actors.submitter.groups import Heads
 from callsheet.actors.submitter.holders import Holders
-from callsheet.actors.submitter.queues import Entry, JobQueue, Waiting
+from callsheet.actors.submitter.queues import Entry, Heads, JobQueue, Waiting
 
 _NO_CORE_QUEUE = 0  # as a window, since a core queue could keep its core for any number of tasks
 
@@ -45,7 +44,7 @@ class Backfill:
         claimed.update(first.extras)
         heapify(later)
         while later:  # a job at a time, so that these keep their own order too
-            entry, queue = heappop(later)
+            turn, _, queue = heappop(later)
             cores, started = cores_of(queue.demand), None
             roomy = {name for name, left in spare.items() if left - used[name] >= cores}
             if claimed.isdisjoint(queue.extras) and (roomy or not cores):
@@ -63,8 +62,7 @@ class Backfill:
                 for slot in started.slots:
                     used[slot.host] += slot.cores
             if queue.size:
-                *rank_of_group, _, _, _ = entry
-                heappush(later, ((*rank_of_group, *queue.first()), queue))
+                heappush(later, (turn, queue.first(), queue))
             else:
                 waiting.remove(queue)
 

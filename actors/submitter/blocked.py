@@ -12,7 +12,6 @@ for the task table to say (`circles.py`), which answers `BreakDeadlock` if none 
 """
 
 from collections.abc import Mapping
-from typing import TypeAlias
 
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.failures import Failure, FailureKind
@@ -24,9 +23,7 @@ from callsheet.actors.submitter.holders import Holders
 from callsheet.actors.submitter.loans import Loans
 from callsheet.actors.submitter.losses import Losses
 from callsheet.actors.submitter.nesting import AFTER_NESTED, has_more_than_cores, is_nested, never_starts
-from callsheet.actors.submitter.queues import Entry, JobQueue, Waiting
-
-_Heads: TypeAlias = list[tuple[Entry, JobQueue]]
+from callsheet.actors.submitter.queues import Heads, JobQueue, Waiting
 
 
 class Blocked:
@@ -67,20 +64,14 @@ class Blocked:
         self.has_any = bool(self._passed_over or self._held_by_waiters or self._by_streams.demands)
         return failing
 
-    def rearranged(self, heads: _Heads) -> _Heads:
+    def rearranged(self, heads: Heads) -> Heads:
         """Return the first job of each queue as a pass is to see them."""
-        return [
-            (
-                (
-                    AFTER_NESTED if queue.demand in self._held_by_waiters and is_nested(job) else order,
-                    task,
-                    job,
-                ),
-                queue,
-            )
-            for (order, task, job), queue in heads
-            if queue not in self._passed_over
-        ]
+        seen: Heads = []
+        for turn, (order, task, job), queue in heads:
+            if queue not in self._passed_over:
+                steps_back = queue.demand in self._held_by_waiters and is_nested(job)
+                seen.append((turn, (AFTER_NESTED if steps_back else order, task, job), queue))
+        return seen
 
     def may_go_elsewhere(self, demand: Demand) -> bool:
         """Whether a host that is yet to come could give it what it lacks."""
@@ -117,7 +108,7 @@ class Blocked:
             self._waiting.unpark_all()  # some of their reservations may be needless now
         if held_up != self.held_up:
             self.held_up = held_up
-            placed = frozenset(each.job.id for each in holders.services.values())
+            placed = frozenset(holders.services)
             self._stage.tasks.tell(HeldUp(tuple(held_up.items()), placed))
         return failing
 
@@ -126,7 +117,7 @@ class Blocked:
         generators = [
             each.launch
             for each in self._lenders.values()
-            if each.loan is Loan.TO_ALL and each.launch.attempt not in services
+            if each.loan is Loan.TO_ALL and each.launch.job.id not in services
             if has_more_than_cores(each.launch.job.plan.demand)
         ]
         demands, ids = {}, tuple(each.job.id for each in generators)

@@ -11,9 +11,8 @@ ordered dictionaries, used as sets in which the members take turns.
 
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from callsheet._model.requests import Launch
 from callsheet._model.resources import Demand, Host, Slot, cores_of
 from callsheet.actors.submitter.counted import Counted
 from callsheet.actors.submitter.placement import Vacancy, place
@@ -173,26 +172,6 @@ class Bookings:
 
     def all_hosts(self) -> list[Host]:
         return [vacancy.host for vacancy in self._hosts.values()]
-
-    def without(self, lost: Container[str], holding: Iterable[Launch]) -> dict[str, Host]:
-        """Return the most that each host could still offer: nothing if it is lost, and nothing held."""
-        remaining = {name: Vacancy(vacancy.host) for name, vacancy in self._hosts.items()}
-        counted_core_queues = set()
-        for launch in holding:
-            if launch.core_queue in counted_core_queues:
-                continue  # the launches of a core queue hold one core between them
-            if launch.core_queue is not None:
-                counted_core_queues.add(launch.core_queue)
-            for slot in launch.slots:
-                remaining[slot.host].take(slot)
-        hosts = {}
-        for name, vacancy in remaining.items():
-            if name in lost:
-                hosts[name] = Host(name, cores=0)
-            else:
-                gpus = tuple(gpu for gpu in vacancy.host.gpus if gpu in vacancy.gpus)
-                hosts[name] = Host(name, vacancy.cores, tuple(vacancy.cpus), gpus, memory=vacancy.memory)
-        return hosts
 
     def core_queues_to_relieve(self, reserved: set[str]) -> Iterator[CoreQueue]:
         """Yield core queues in which a task waits behind another, while a core that it could use is free."""

@@ -8,7 +8,6 @@ that needs it, and never leaves that waiting for ever.
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
 
 from callsheet._model import checks
 from callsheet._model.options import FrozenCounts
@@ -16,10 +15,7 @@ from callsheet._model.requests import Job, Launch
 from callsheet._model.resources import demand_of
 from callsheet.actors.submitter.counted import Limit
 from callsheet.actors.submitter.nesting import is_nested
-from callsheet.actors.submitter.queues import JobQueue
-
-Heads: TypeAlias = list[tuple[Any, JobQueue]]
-"""The first entry of each queue, in a form that compares as the queues are to be served."""
+from callsheet.actors.submitter.queues import Heads
 
 
 def in_group(job: Job, group: Hashable, limit: int | None) -> Job:
@@ -57,15 +53,13 @@ class Turns:
             del self.running[group]
 
     def ranked(self, heads: Heads) -> Heads:
-        """Take heads as the queues give them, or as this has returned them."""
-        groups = dict.fromkeys(queue.group for _, queue in heads)
+        groups = dict.fromkeys(queue.group for _, _, queue in heads)
         self._served = {group: None for group in self._served if group in groups or group in self.running}
         turns = {group: turn for turn, group in enumerate(self._served, 1)}
         ranks = {group: (-self._priority_of(group), turns.get(group, 0)) for group in groups}
         # Running tasks are waiting for the nested jobs, so those go first whatever their group.
         return [
-            ((() if is_nested(job) else ranks[queue.group], order, task, job), queue)
-            for (*_, order, task, job), queue in heads
+            (() if is_nested(entry[-1]) else ranks[queue.group], entry, queue) for _, entry, queue in heads
         ]
 
     def _priority_of(self, group: Hashable) -> float:

@@ -25,25 +25,26 @@ class Holders:
         self._hosts = hosts
         self._losses = losses
         self.services: dict[int, Launch] = {}
-        """By launch id, those that hold anything."""
+        """By task id, those that hold anything."""
         self._in_the_way: dict[_Question, str | None] = {}
         self._spare: dict[Demand, dict[str, int]] = {}
 
     def add(self, launch: Launch) -> None:
         # The attempt that a retry replaces is on its way out, even if it has not been released yet.
-        self.services = {key: each for key, each in self.services.items() if each.job.id != launch.job.id}
-        self.services[launch.attempt] = launch
+        self.services.pop(launch.job.id, None)
+        self.services[launch.job.id] = launch
         self.forget_answers()
 
-    def remove(self, launch_id: int) -> None:
-        self.services.pop(launch_id, None)
+    def remove(self, launch: Launch) -> None:
+        if self.services.get(launch.job.id) is launch:
+            del self.services[launch.job.id]
         self.forget_answers()
 
     def services_above(self, job: Job) -> frozenset[int]:
         """Return the ids of those that lend their cores when they wait for this job."""
         if job.lineage is None or not job.lineage.for_service:
             return frozenset()
-        return job.lineage.ancestors.intersection(each.job.id for each in self.services.values())
+        return frozenset(each for each in job.lineage.ancestors if each in self.services)
 
     def services_in_the_way(self, demand: Demand, lenders: frozenset[int]) -> str | None:
         """Say which services hold what is needed, if it cannot be had before one of them has ended."""

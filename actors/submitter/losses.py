@@ -9,7 +9,7 @@ from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Demand, Host, Slot, cores_of
 from callsheet.actors.submitter.bookings import Bookings
-from callsheet.actors.submitter.placement import fits_beside, obstacle
+from callsheet.actors.submitter.placement import fits_beside
 from callsheet.actors.submitter.queues import JobQueue
 
 
@@ -41,33 +41,24 @@ class Losses:
         unchecked = [queue for queue in queues if queue.demand not in self._still_possible]
         if not unchecked:
             return []
-        usable = self._bookings.without(self.hosts, self.quarantined.values())
-        cores_left = self._most_cores - sum(slot.cores for slot in self.slots())
+        hosts = {host.name: host for host in self._bookings.all_hosts() if host.name not in self.hosts}
+        held = self.slots()
+        cores_left = self._most_cores - sum(slot.cores for slot in held)
         found = []
         for queue in unchecked:
-            demand = queue.demand
-            if self._elastic:  # other hosts may come for the ranks that are not pinned
+            demand, usable = queue.demand, hosts
+            if self._elastic or not queue.has_unpinned_ranks:  # other hosts may come for those not pinned
                 demand = tuple(need for need in demand if need.host is not None)
-            if queue.has_unpinned_ranks and not self._elastic:
-                hosts = list(usable.values())
-            else:
-                hosts = [usable[name] for name in queue.pinned_hosts]
-            has_resources = self._bookings.counted.fits_beside(queue.demand, self.quarantined.values())
+                usable = {name: hosts[name] for name in queue.pinned_hosts if name in hosts}
             if (
-                has_resources
+                self._bookings.counted.fits_beside(queue.demand, self.quarantined.values())
                 and cores_of(queue.demand) <= cores_left
-                and (not (demand and obstacle(demand, hosts)) or self._fits_beside_quarantined(demand))
+                and fits_beside(demand, list(usable.values()), (slot for slot in held if slot.host in usable))
             ):
                 self._still_possible.add(queue.demand)
             else:
                 found.append((queue, self.verdict(queue.demand)))
         return found
-
-    def _fits_beside_quarantined(self, demand: Demand) -> bool:
-        """Slower than `obstacle`, but it knows of shares of a GPU, and of ranks that need no core."""
-        hosts = [host for host in self._bookings.all_hosts() if host.name not in self.hosts]
-        held = [slot for slot in self.slots() if slot.host not in self.hosts]
-        return fits_beside(demand, hosts, held)
 
     def coreless_ranks(self) -> Counter[str]:
         """Count, by host, the quarantined ranks that `Settings.coreless_ranks` would apply to."""

@@ -20,6 +20,8 @@ Entry: TypeAlias = tuple[float, int, Job]
 
 It is a plain tuple because one is made and compared for every task.
 """
+Heads: TypeAlias = list[tuple[tuple[float, ...], Entry, "JobQueue"]]
+"""Each queue with its group's turn, if groups take turns, and its first entry. The least is served first."""
 NO_LENDERS: frozenset[int] = frozenset()
 
 GPUS, MEMORY = "gpus", "memory"

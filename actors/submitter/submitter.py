@@ -3,9 +3,7 @@
 News, such as a new job or a freed core, starts nothing by itself. It asks for a *pass* (`on_schedule`), which
 goes through the waiting jobs in order and starts those that fit. One pass thus serves a whole batch of news.
 
-**Reservations.** If small jobs could always overtake one that does not fit yet, it might never find enough
-cores free at once. So a job that has to wait keeps later jobs off every host that it could use. A job that is
-short of an *extra* (a resource of the user's, GPUs or memory) holds up only the later jobs that want that.
+**Reservations.** A job that has to wait keeps later jobs from what it needs (`reservations.py`).
 Later jobs may still have the cores that it could not use anyway (`backfill.py`), and a job that services keep
 from starting reserves nothing (`blocked.py`).
 
@@ -72,12 +70,12 @@ from callsheet.actors.submitter import nesting
 from callsheet.actors.submitter.backfill import Backfill
 from callsheet.actors.submitter.blocked import Blocked
 from callsheet.actors.submitter.bookings import Bookings, CoreQueue
-from callsheet.actors.submitter.counted import counts_of
-from callsheet.actors.submitter.groups import Heads, Turns, in_group
+from callsheet.actors.submitter.groups import Turns, in_group
 from callsheet.actors.submitter.holders import Holders
 from callsheet.actors.submitter.loans import Loans
 from callsheet.actors.submitter.losses import Losses
-from callsheet.actors.submitter.queues import GPUS, MEMORY, Entry, JobQueue, Waiting
+from callsheet.actors.submitter.queues import GPUS, MEMORY, Entry, Heads, JobQueue, Waiting
+from callsheet.actors.submitter.reservations import Reservations
 from callsheet.actors.submitter.supply import Supply
 
 # After this many launches a pass gives way, so that the first of them need not wait for the last.
@@ -157,6 +155,7 @@ class Submitter(Actor):
         if self._overrides("group_priority"):
             on_error = partial(self._hook_failed, "group_priority", consequence="it counts as 0")
             self._turns = Turns(self.group_priority, on_error)
+        self._reservations = Reservations(self._bookings, self._waiting, self._supply, self._turns is None)
         self._is_plain = self._supply is None and self._turns is None
         self._holds = False
         self._pass_due = False
@@ -170,7 +169,7 @@ class Submitter(Actor):
         launch_ids = (self._launches.keys() | self._canceled) - self._losses.quarantined.keys()
         core_queue_ids = self._bookings.core_queues.keys() - held_by_quarantined
         launch_ids |= self._loans.lenders.keys() - self._losses.quarantined.keys()
-        holders = self._holders.services.keys() | self._backfill.launches.keys()
+        holders = {each.attempt for each in self._holders.services.values()} | self._backfill.launches.keys()
         holders = holders.union(*self._turns.running.values()) if self._turns else holders
         launch_ids |= holders - self._losses.quarantined.keys()
         in_use = [] if self._launches else [*self._bookings.hosts_in_use(), *+self._bookings.counted.taken]
@@ -385,76 +384,48 @@ class Submitter(Actor):
                 self._drop_all(queue, verdict)
         window = self._window()
         last_launch_of_pass = self._last_launch_id + _LAUNCHES_PER_PASS
-        claimed: set[str] = set()  # the extras that no later job may take, on any host
-        reserved_for_this_pass: list[str] = []
+        reservations = self._reservations
+        claimed = reservations.claimed
         # A queue's jobs all need the same, so only its first is tried. The heap merges the queues in order.
-        heads: Heads = [(queue.first(), queue) for queue in waiting.active]
+        heads: Heads = [((), queue.first(), queue) for queue in waiting.active]
         if blocked.has_any:
             heads = blocked.rearranged(heads)
         if turns is not None:
             heads = turns.ranked(heads)
         heapify(heads)
         while heads:
-            entry, queue = heads[0]
-            if turns is not None:
-                entry = entry[1:]
+            turn, entry, queue = heads[0]
             if claimed and not claimed.isdisjoint(queue.extras):
                 heappop(heads)
                 continue
-
             reserved = waiting.reserved_against(queue) if queue.extras else waiting.reserved
-            if launch := self._start(entry, queue, reserved, window):
-                queue.pop()
-                # With other queues in the heap, taking several jobs at once could overtake one of theirs.
-                if launch.core_queue is not None and queue.size and len(heads) == 1:
-                    order, _, _ = entry
-                    self._follow_with_alike(launch, order, queue, window)
-                if not queue.size:
-                    heappop(heads)
-                    waiting.remove(queue)
-                elif turns is None:
-                    heapreplace(heads, (queue.first(), queue))
-                else:
-                    heads[0] = queue.first(), queue
-                if turns is not None:  # its group has had a turn
-                    heads = turns.ranked(heads)
-                    heapify(heads)
-                if self._last_launch_id >= last_launch_of_pass:
-                    self._request_pass()
-                    break
-                continue
-
-            # The job has to wait, so it reserves what it could use. Cores are no use to a job that lacks
-            # something else, so such a job reserves only extras, and tasks without those go on.
-            heappop(heads)
-            if supply is not None and supply.is_stranded(queue):
-                continue
-            extras = self._extras_to_reserve(queue) if queue.extras or queue.is_coreless else None
-            if supply is not None and supply.too_brief(queue):
-                lasting = supply.lasting_hosts(queue)
-                waiting.reserve(lasting, only=extras)
-                claimed.update(name for name, _ in counts_of(queue.demand))
-                reserved_for_this_pass += lasting
-            elif queue.has_unpinned_ranks:
-                if extras is None:  # it could use any host, so later jobs get only what it leaves over
-                    if heads:
-                        self._backfill.start_beside(queue, heads, claimed, self._start)
-                    break
-                claimed.update(extras)
-            elif extras != ():
-                waiting.reserve(queue.pinned_hosts, only=extras)
-                resources = [name for name, _ in counts_of(queue.demand)]
-                claimed.update(resources)
-                # A queue is parked under one host. One that waits for more, or whose place in the order
-                # may change, is tried in every pass.
-                if len(queue.pinned_hosts) == 1 and not resources and turns is None:
-                    waiting.park(queue, entry)
-                else:
-                    reserved_for_this_pass += queue.pinned_hosts
+            if (launch := self._start(entry, queue, reserved, window)) is None:
+                heappop(heads)
+                if not reservations.make(queue, entry):
+                    continue
+                if heads:  # it could use any host, so later jobs get only what it leaves over
+                    self._backfill.start_beside(queue, heads, claimed, self._start)
+                break
+            queue.pop()
+            # With other queues in the heap, taking several jobs at once could overtake one of theirs.
+            if launch.core_queue is not None and queue.size and len(heads) == 1:
+                order, _, _ = entry
+                self._follow_with_alike(launch, order, queue, window)
+            if not queue.size:
+                heappop(heads)
+                waiting.remove(queue)
+            else:
+                heapreplace(heads, (turn, queue.first(), queue))
+            if turns is not None:  # its group has had a turn
+                heads = turns.ranked(heads)
+                heapify(heads)
+            if self._last_launch_id >= last_launch_of_pass:
+                self._request_pass()
+                break
         else:
             # The pass was not cut short, so no waiting job has a claim on a free core of an unreserved host.
             self._feed_idle_cores(waiting.reserved)
-        waiting.unpark(reserved_for_this_pass)
+        reservations.end_pass()
         self._plan_review()
         if supply is not None and not self._pass_due:  # else some of the jobs that wait are about to start
             supply.end_pass()
@@ -482,21 +453,6 @@ class Submitter(Actor):
     def _drop(self, task: int, verdict: Verdict | None) -> None:
         self._where.pop(task, None)
         self._stage.tasks.tell(Dropped(task, verdict))
-
-    def _extras_to_reserve(self, queue: JobQueue) -> tuple[str, ...] | None:
-        """Return a waiting job's extras up to the first that it lacks, or None if it lacks only cores.
-
-        It keeps those that it could have, or it might lose each by turns while it waits for the next.
-        """
-        bookings, demand, extras = self._bookings, queue.demand, queue.extras
-        if not bookings.counted.has_room_for(demand):
-            return tuple(name for name, _ in counts_of(demand))
-        for extra, lacks in ((GPUS, bookings.lacks_gpus), (MEMORY, bookings.lacks_memory)):
-            if extra in extras:
-                reserved = self._waiting.reserved_for[extra]
-                if not reserved.isdisjoint(queue.pinned_hosts) or lacks(demand, reserved):
-                    return extras[: extras.index(extra) + 1]
-        return extras if queue.is_coreless else None
 
     def _blame_hook(self, hook: str, error: Exception) -> Verdict:
         lead = f"{type(self).__name__}.{hook}() failed, not the task"
@@ -577,7 +533,7 @@ class Submitter(Actor):
             self._holders.add(launch)
             self._request_pass()  # a job that has reserved what this one took must let go
         else:
-            self._holders.remove(launch.attempt)
+            self._holders.remove(launch)
             self._request_pass()
 
     def _start_own(self, job: Job) -> None:
