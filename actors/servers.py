@@ -28,6 +28,10 @@ def never_ready(
         text = transcript.last(cause.rank or 0, stream, tail_bytes) if transcript else ""
         if lines := text.strip().splitlines()[-_LINES_QUOTED:]:
             quoted += [f"Its {stream} ended with:", *(f"  {line}" for line in lines)]
+    options = launch.job.options
+    quoted += [
+        f"Its output is in {path}." for path in dict.fromkeys([options.stdout, options.stderr]) if path
+    ]
     message = "\n".join([f"{cause.message}.", *quoted]) if quoted else f"{cause.message}. It wrote nothing."
     return verdict._replace(failures=(replace(cause, message=message), *others))
 

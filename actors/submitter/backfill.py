@@ -7,11 +7,12 @@ once all other tasks had ended. The jobs that overtake may together hold no more
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 
 from callsheet._model.requests import Launch
 from callsheet._model.resources import Host, cores_of
 from callsheet.actors.submitter.bookings import Bookings
+from callsheet.actors.submitter.groups import Turns
 from callsheet.actors.submitter.holders import Holders
 from callsheet.actors.submitter.queues import Entry, Heads, JobQueue, Waiting
 
@@ -31,6 +32,7 @@ class Backfill:
         self,
         first: JobQueue,
         later: Heads,
+        turns: Turns | None,
         claimed: set[str],
         start: Callable[[Entry, JobQueue, set[str], int], Launch | None],
     ) -> None:
@@ -42,7 +44,6 @@ class Backfill:
                 used[slot.host] += slot.cores
         spare = self._spare_beside(first, dict.fromkeys(self._bookings.free, sys.maxsize))
         claimed.update(first.extras)
-        heapify(later)
         while later:  # a job at a time, so that these keep their own order too
             turn, _, queue = heappop(later)
             cores, started = cores_of(queue.demand), None
@@ -65,6 +66,8 @@ class Backfill:
                 heappush(later, (turn, queue.first(), queue))
             else:
                 waiting.remove(queue)
+            if turns is not None:  # its group has had a turn
+                later = turns.ranked(later)
 
     def _spare_beside(self, queue: JobQueue, spare: dict[str, int]) -> dict[str, int]:
         """Return what is left of the spare cores if this queue's first job is not to be delayed either."""

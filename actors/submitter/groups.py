@@ -8,6 +8,7 @@ that needs it, and never leaves that waiting for ever.
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from heapq import heapify
 
 from callsheet._model import checks
 from callsheet._model.options import FrozenCounts
@@ -15,7 +16,7 @@ from callsheet._model.requests import Job, Launch
 from callsheet._model.resources import demand_of
 from callsheet.actors.submitter.counted import Limit
 from callsheet.actors.submitter.nesting import is_nested
-from callsheet.actors.submitter.queues import Heads
+from callsheet.actors.submitter.queues import Heads, Waiting
 
 
 def in_group(job: Job, group: Hashable, limit: int | None) -> Job:
@@ -31,8 +32,12 @@ class Turns:
     """Orders the groups by their priority, and those of one priority by how long ago each was served."""
 
     def __init__(
-        self, priority: Callable[[Hashable, Sequence[Job]], float], on_error: Callable[[Exception], None]
+        self,
+        waiting: Waiting,
+        priority: Callable[[Hashable, Sequence[Job]], float],
+        on_error: Callable[[Exception], None],
     ) -> None:
+        self._waiting = waiting
         self._priority = priority
         self._on_error = on_error
         self.running: dict[Hashable, dict[int, Job]] = {}
@@ -53,14 +58,18 @@ class Turns:
             del self.running[group]
 
     def ranked(self, heads: Heads) -> Heads:
+        """Return them as a heap, by whose turn it is now."""
+        at_work = self.running.keys() | {queue.group for queue in self._waiting.queues.values()}
+        self._served = {group: None for group in self._served if group in at_work}
         groups = dict.fromkeys(queue.group for _, _, queue in heads)
-        self._served = {group: None for group in self._served if group in groups or group in self.running}
         turns = {group: turn for turn, group in enumerate(self._served, 1)}
         ranks = {group: (-self._priority_of(group), turns.get(group, 0)) for group in groups}
         # Running tasks are waiting for the nested jobs, so those go first whatever their group.
-        return [
+        heads = [
             (() if is_nested(entry[-1]) else ranks[queue.group], entry, queue) for _, entry, queue in heads
         ]
+        heapify(heads)
+        return heads
 
     def _priority_of(self, group: Hashable) -> float:
         try:

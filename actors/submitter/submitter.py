@@ -154,7 +154,7 @@ class Submitter(Actor):
         self._turns: Turns | None = None
         if self._overrides("group_priority"):
             on_error = partial(self._hook_failed, "group_priority", consequence="it counts as 0")
-            self._turns = Turns(self.group_priority, on_error)
+            self._turns = Turns(self._waiting, self.group_priority, on_error)
         self._reservations = Reservations(self._bookings, self._waiting, self._supply, self._turns is None)
         self._is_plain = self._supply is None and self._turns is None
         self._holds = False
@@ -390,9 +390,9 @@ class Submitter(Actor):
         heads: Heads = [((), queue.first(), queue) for queue in waiting.active]
         if blocked.has_any:
             heads = blocked.rearranged(heads)
+        heapify(heads)
         if turns is not None:
             heads = turns.ranked(heads)
-        heapify(heads)
         while heads:
             turn, entry, queue = heads[0]
             if claimed and not claimed.isdisjoint(queue.extras):
@@ -404,7 +404,7 @@ class Submitter(Actor):
                 if not reservations.make(queue, entry):
                     continue
                 if heads:  # it could use any host, so later jobs get only what it leaves over
-                    self._backfill.start_beside(queue, heads, claimed, self._start)
+                    self._backfill.start_beside(queue, heads, turns, claimed, self._start)
                 break
             queue.pop()
             # With other queues in the heap, taking several jobs at once could overtake one of theirs.
@@ -418,7 +418,6 @@ class Submitter(Actor):
                 heapreplace(heads, (turn, queue.first(), queue))
             if turns is not None:  # its group has had a turn
                 heads = turns.ranked(heads)
-                heapify(heads)
             if self._last_launch_id >= last_launch_of_pass:
                 self._request_pass()
                 break

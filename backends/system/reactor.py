@@ -48,13 +48,29 @@ class _Scheduled(NamedTuple):
     timer: Timer
 
 
-class Reactor:
+class Deferring:
+    def __init__(self) -> None:
+        self.deferred: dict[Callback, None] = {}
+
+    def defer(self, callback: Callback) -> None:
+        """Have `run_deferred` run a callback, once however often it is asked for."""
+        self.deferred[callback] = None
+
+    def run_deferred(self) -> None:
+        while self.deferred:
+            callbacks, self.deferred = self.deferred, {}
+            for callback in callbacks:
+                callback()
+
+
+class Reactor(Deferring):
     """Only `call` may be used from another thread. Callbacks may find that there is nothing to do."""
 
     now = staticmethod(time.monotonic)
     """The clock of its timers."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._timers: list[_Scheduled] = []
@@ -62,7 +78,6 @@ class Reactor:
         self._cancelled = 0
         self._alarm = math.inf  # when the kernel's timer is set for
         self._calls: deque[Callback] = deque()
-        self._deferred: dict[Callback, None] = {}
         self._lock = threading.RLock()  # so that no thread writes to `_wakeup` after it has been closed
         self._own: list[int] = []
         self._epoll = select.epoll()
@@ -124,16 +139,6 @@ class Reactor:
         """Make `fd` readable."""
         os.eventfd_write(self._wakeup, 1)
 
-    def defer(self, callback: Callback) -> None:
-        """Have `run_deferred` run a callback, once however often it is asked for."""
-        self._deferred[callback] = None
-
-    def run_deferred(self) -> None:
-        while self._deferred:
-            callbacks, self._deferred = self._deferred, {}
-            for callback in callbacks:
-                callback()
-
     def poll(self, timeout: float | None) -> None:
         timers_due = False
         for fd, events in self._epoll.poll(timeout):
@@ -152,7 +157,7 @@ class Reactor:
             while self._own:
                 os.close(self._own.pop())
         self._epoll.close()
-        for table in (self._readers, self._writers, self._timers, self._calls, self._deferred):
+        for table in (self._readers, self._writers, self._timers, self._calls, self.deferred):
             table.clear()
 
     def _run_calls(self) -> None:

@@ -1,5 +1,7 @@
 """Faults of the real code that the explorer found, each with its story. The built-in rules judge them."""
 
+from testing.policies import FairShare
+
 from callsheet import Command, Ranks, Retry, Service, Settings, Task
 from callsheet.backends import Host
 from callsheet.testing import Scenario, replay
@@ -18,8 +20,8 @@ def task(name, **options):
     return Task(print, name=name, **options)
 
 
-def endings(scenario, story):
-    end = replay(scenario, story.replace(";", "\n"))
+def endings(scenario, story, **actors):
+    end = replay(scenario, story.replace(";", "\n"), **actors)
     assert end.skipped == ()
     return " ".join(
         str(handle.failure.kind if handle.failure else handle.state) for handle in end.handles.values()
@@ -181,3 +183,35 @@ def test_job_that_has_lost_its_gpus_for_now_lets_others_have_the_cores():
         monitor -> submitter: HostLost(n1); submitter -> submitter: Schedule()
     """
     assert endings(Scenario(tasks, hosts, warm=False), story) == "lost DONE DONE"
+
+
+def test_task_that_leaves_a_child_ends_after_a_forwarded_signal():
+    story = """
+        the agent on n1 ends its turn; the application hears n1; app spawns a; tasks -> submitter: Job(a)
+        submitter -> submitter: Schedule(); submitter -> monitor: Launch(a); monitor -> backend: Launch(a)
+        the agent on n1 hears the application; the agent on n1 ends its turn
+        the process of worker 1 goes on; the process of worker 1 goes on; the process of worker 1 goes on
+        a starts; a forks; the agent on n1 hears worker 1; the agent on n1 ends its turn
+        the application hears n1; backend -> monitor: Started(a); app forwards a signal
+        tasks -> monitor: Forward(); monitor -> backend: Signal(a, SIGUSR1)
+        the agent on n1 hears the application
+    """
+    assert endings(Scenario([task("a")], [Host("n1", 1)], features=AGENT), story) == "DONE"
+
+
+def test_groups_take_turns_on_the_cores_that_a_waiting_job_cannot_use():
+    tasks = [task("a"), task("b", cores=3), task("d"), task("e"), task("h")]
+    story = ";".join(f"app spawns {name}; tasks -> submitter: Job({name})" for name in "abdeh")
+    scenario = Scenario(tasks, [Host("n1", 3), Host("n2", 2)])
+    assert endings(scenario, story, submitter=FairShare) == "DONE DONE DONE DONE DONE"
+
+
+def test_group_keeps_its_place_in_the_turns_while_a_service_holds_it_up():
+    tasks = [Service(object, name="a"), task("d"), task("c")]
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts
+        app spawns d; tasks -> submitter: Job(d); submitter -> submitter: Schedule(); a segfaults
+        backend -> monitor: Exited(a, code -11); app spawns c; tasks -> submitter: Job(c)
+    """
+    assert endings(Scenario(tasks, [Host("n1", 1)]), story, submitter=FairShare) == "crashed DONE DONE"

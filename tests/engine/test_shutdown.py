@@ -295,3 +295,19 @@ async def test_runtime_that_cannot_get_a_thread_leaves_no_agent():
     finally:
         threading.stack_size(usual)
     assert holdings() == before
+
+
+def test_what_a_task_leaves_after_a_forwarded_signal_gets_its_grace_and_no_more(script):
+    app = script(f"""
+        import asyncio
+        from callsheet import Command, Runtime
+        HELPER = "trap 'sleep 0.2; echo saved' USR1; echo up; while :; do sleep {FOREVER} & wait; done"
+        async def main():
+            async with Runtime(cores=1, echo=True, grace=2, forward_signals=["SIGUSR1"]) as rt:
+                handle = rt.spawn(Command(f"trap 'exit 0' USR1; ({{HELPER}}) & wait", shell=True))
+            print(handle.state)
+        asyncio.run(main())
+    """)
+    assert app.stdout.readline() == "up\n"
+    app.send_signal(signal.SIGUSR1)
+    assert (app.communicate()[0], app.returncode) == ("saved\nDONE\n", 0)

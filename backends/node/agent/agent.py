@@ -63,7 +63,7 @@ class Agent:
         self._core_queues: dict[Hashable, CoreQueue] = {}
         self._gauges = Gauges()
         self._ports = Ports(self._shared)
-        self._job_end = JobEnd(self._shared, self._pool, self._core_queues, config.grace)
+        self._job_end = JobEnd(self._shared, self._pool, self._core_queues)
         self._link.send(Greeting())
 
     def serve(self, watchdog_pipe: int) -> None:

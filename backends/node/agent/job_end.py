@@ -18,13 +18,11 @@ from callsheet.backends.wire.messages import JobSignalled
 
 
 class JobEnd:
-    def __init__(
-        self, shared: Shared, pool: Pool, core_queues: Mapping[Hashable, CoreQueue], grace: float
-    ) -> None:
+    def __init__(self, shared: Shared, pool: Pool, core_queues: Mapping[Hashable, CoreQueue]) -> None:
         self._shared = shared
         self._pool = pool
         self._core_queues = core_queues
-        self._grace = grace
+        self._grace = shared.grace
         self._grace_ends = 0.0
         self.has_news = False
         """Set by the signal. `note_signal` must then come before anything else is sent."""

@@ -31,6 +31,7 @@ class Shared:
         self.link = link
         """To the application."""
         self.settings = settings
+        self.grace = config.grace
         self.texts: dict[int, list[ModuleText]] = {}
         """The user's modules, by edition."""
         self.calls: dict[CallsOf, ServiceCalls] = {}

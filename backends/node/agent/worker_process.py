@@ -342,10 +342,15 @@ class WorkerProcess:
         self.watch.close()
         if self._exit_deadline is not None:
             self._exit_deadline.cancel()
+        if self.tree.spared and not (self._is_unwanted or self.tree.spares_strangers):
+            # They may be at work on a signal that was only forwarded, and which no SIGKILL will follow.
+            self._exit_deadline = self._shared.reactor.after(self._shared.grace, self.tree.stop_sparing)
 
     def release(self) -> None:
         """Report the current rank's end and give the core back, now that nothing of the worker is left."""
         self._step_life(LifeEvent.RELEASE)
+        if self._exit_deadline is not None:
+            self._exit_deadline.cancel()
         self._pipes.drain()
         start_error = self._start_error() if self._activity is Activity.STARTING else None
         if self._held_result is not None and self._held_result.lacked_process:

@@ -212,7 +212,7 @@ class _Case:
         # A rank that could not be stopped may still be running, which matters more than the deadline.
         for rank, failure in self.failures.items():
             if failure.kind is FailureKind.LOST:
-                message = f"{deadline.message}, and then {failure.message}"
+                message = f"{deadline.message}, and then {failure.message}".replace("then Its ", "then its ")
                 self.failures[rank] = replace(failure, message=message)
                 return rank
 

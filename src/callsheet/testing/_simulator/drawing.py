@@ -4,7 +4,6 @@ If every task drew from every feature, any one combination would be too rare to 
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,19 +12,18 @@ from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
 
-from callsheet._model.options import Ranks, Retry, check_options
+from callsheet._model.options import Options, Ranks, Retry, check_options
 from callsheet._model.resources import Host, cores_of, demand_of
 from callsheet._model.service import Service
 from callsheet._model.serving import PORT
 from callsheet._model.settings import GIB
 from callsheet._model.tasks import Command, Description, Task
-from callsheet.actors.submitter.placement import obstacle
 from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES
-from callsheet.testing._simulator.rules.room import Room
+from callsheet.testing._simulator.rules.refusals import is_refused, is_short_of_resources
 from callsheet.testing._simulator.scenario import FEATURES, USUAL_SETTINGS, WAYS_TO_SUBMIT, Scenario
 from callsheet.testing._simulator.schedules import SEEDS
 
-_NAMES = "abcdefgh"
+_NAMES = "abcdefghijkl"
 _RESOURCES = {"licence": 2, "seat": 1}
 _LARGE_BYTES = 2000
 _CORES = ((1,), (1,), (2,), (2,), (3,), (4,), (1, 1), (2, 1), (1, 2), (3, 2), (1, 2, 1))  # of each host
@@ -75,13 +73,25 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
     "mpi": [{"mpi": True, "ranks": 2}],
     "large": [{"args": [bytes(_LARGE_BYTES)]}],
 }
+# What only a command takes.
+_REDIRECTS: list[dict[str, Any]] = [{"stdout": "out"}, {"stderr": "err"}, {"stdout": "out", "stderr": "err"}]
+_TOO_MUCH: list[dict[str, Any]] = [
+    *({key: count} for key in ("ranks", "cores", "gpus") for count in (2, 3, 7)),
+    *({"memory": count * GIB} for count in (2, 3, 5, 6)),
+    *({"host": host} for host in ("n1", "elsewhere")),
+    *({"resources": each} for each in ({"licence": 2}, {"licence": 3}, {"dongle": 1})),
+    {"cores": [7]},
+    {"gpus": ["7"]},
+    {"gpus": 0.5, "ranks": 5},
+    {"ranks": [Ranks(3, cores=2, host="n1"), Ranks(3, cores=2)]},
+]
 # The odds of each feature. Those that are not in `_OPTIONS` shape the scenario as a whole.
 _ODDS = {
     **dict.fromkeys(("ranks", "timeouts", "retries", "commands", "after"), 0.35),
     **dict.fromkeys(("pins", "cores", "gpus", "objects", "children", "tight settings"), 0.25),
     **dict.fromkeys(("memory", "resources", "priority", "generators", "elastic", "cold"), 0.17),
     **dict.fromkeys(("no cores", "files", "servers", "keys", "other way", "plain backend"), 0.12),
-    **dict.fromkeys(("cpus", "mpi", "large", "agent"), 0.08),
+    **dict.fromkeys(("cpus", "mpi", "large", "agent", "hooks"), 0.08),
 }
 # Features that meet in the same decisions. Most scenarios begin with one such set, and add few others.
 _TOGETHER = (
@@ -98,6 +108,8 @@ _TOGETHER = (
     *("generators, gpus", "generators, resources, after", "generators, ranks, retries"),
     *("servers, after", "servers, ranks, retries", "elastic, timeouts, cores", "elastic, objects, children"),
     *("memory, retries, timeouts", "keys, files, after", "commands, ranks, files"),
+    *("crowd", "crowd, large, tight settings", "crowd, objects, large, tight settings", "hooks, timeouts"),
+    *("commands, files", "servers, timeouts"),
 )
 _SHARE_OF_OTHERS = 0.3
 _NEED_AGENTS = {"objects", "servers", "children", "generators", "elastic", "agent"}
@@ -139,11 +151,14 @@ def scenario_from(
     used = _features(random, backend)
     drawing = _Drawing(random, used, _hosts(random, used, backend), backend)
     ways = [way for way in (*WAYS_TO_SUBMIT[1:], "executor") if not (has_own_submitter and way == "executor")]
-    for name in _NAMES[: random.choice([1, 2, 3, 4, 5, 6, 7, 8, 8]) + bool(used & _NEED_AGENTS)]:
+    count = random.choice([1, 2, 3, 4, 5, 6, 7, 8, 8]) + bool(used & _NEED_AGENTS)
+    for name in _NAMES if "crowd" in used else _NAMES[:count]:
         drawing.add(name)
+    drawing.ask_for_too_much()
     features: Sequence[str] = [*FEATURES, *(used & {"elastic", "agent"})]
     if "plain backend" in used:
         features = random.choice([(), ("ping", "stacks")])
+    features = [*features, *(used & {"hooks"})]
     tasks = list(drawing.tasks.values())
     most_cores = max(cores_of(demand_of(task._options)) for task in tasks) + random.randint(0, 1)
     return Scenario(
@@ -169,7 +184,7 @@ def _features(random: Random, backend: BackendLimits | None) -> set[str]:
     used.update(together or ())
     if backend is not None:
         used -= _NEED_AGENTS | {
-            "pins",
+            *("pins", "hooks", "crowd"),
             *(each for each, needed in _NEEDS.items() if needed not in backend.features),
         }
         return used | {"plain backend"}
@@ -177,6 +192,8 @@ def _features(random: Random, backend: BackendLimits | None) -> set[str]:
         used -= _NEED_AGENTS
     if "agent" in used:
         used -= {"elastic", "servers", "mpi"}
+    if "crowd" in used:
+        used.add("other way")
     if used & {"objects", "servers"}:
         used.discard("other way")
     elif "elastic" in used and "children" not in used and random.random() < 0.3:
@@ -241,11 +258,20 @@ class _Drawing:
             and random.random() < (0.8 if is_first else 0.3)
         ):
             options = self._options(name, _OPTIONS.keys() - {"files", "large"})
-            self.tasks[name] = Service(Command(["true"]), ready=random.choice([PORT, "up"]), **options)
-        elif self._is_command():
-            self.tasks[name] = Command(
-                ["true"], **self._with_key(name, self._options(name, _OPTIONS.keys() - {"large"}))
+            options["start_timeout"] = random.choice([None, 10])
+            self.tasks[name] = Service(
+                Command(["true"]), ready=random.choice([PORT, "up", "up", None]), **options
             )
+        elif self._is_command():
+            options = self._options(name, _OPTIONS.keys() - {"large"})
+            if (
+                self._backend is None
+                and "agent" not in self._used
+                and "ranks" not in options
+                and self._uses("files")
+            ):
+                options |= random.choice(_REDIRECTS)
+            self.tasks[name] = Command(["true"], **self._with_key(name, options))
         else:
             self._add_function(name, self._with_key(name, self._options(name, _OPTIONS.keys())))
 
@@ -282,30 +308,44 @@ class _Drawing:
         return options
 
     def _can_run(self, given: dict[str, Any]) -> bool:
-        try:
-            options = check_options("Task", {key: each for key, each in given.items() if key != "args"})
-            demand = demand_of(options)
-        except ValueError:
-            return False  # they do not fit together
+        if (options := _checked(given)) is None:
+            return False
+        demand = demand_of(options)
         if self._backend is not None:
             groups = options.ranks if isinstance(options.ranks, tuple) else ()
             needs = {"fresh": options.fresh, "ranks": options.ranks, "env": any(each.env for each in groups)}
             if not all(feature in self._backend.features for feature in needs if needs[feature]):
                 return False
-        refusal, room = obstacle(demand, self.hosts), Room(self.hosts)
-        # No story leads to this, so it is no `Violation`.
-        assert room.may_fit(demand) if refusal is None else not room.fits(demand), (
-            f"{given} on {self.hosts}: {refusal}"
-        )
-        assert refusal is None or "None" not in refusal, refusal
-        if advice := re.search(r"Runtime\(cores=(-?\d+)\)", refusal or ""):
-            only_cores = tuple(need._replace(gpus=None, gpu_ids=(), memory=0) for need in demand)
-            larger = [host._replace(cores=int(advice[1])) for host in self.hosts]
-            assert demand[0].cpus or Room(larger).may_fit(only_cores), refusal
-        return refusal is None
+        return not is_refused(demand, self.hosts)
+
+    def ask_for_too_much(self) -> None:
+        """Such a task is in no scenario, but the rules see its refusal."""
+        random = self._random
+        given = {
+            key: each for ask in random.sample(_TOO_MUCH, random.randint(1, 2)) for key, each in ask.items()
+        }
+        hosts = self.hosts
+        if random.random() < 0.2:
+            hosts = [
+                hosts[0]._replace(name=f"n{number + 1}") for number in range(random.choice([20, 21, 22]))
+            ]
+        elif "host" in given and random.random() < 0.2:
+            hosts = []
+        if (options := _checked(given)) is not None:
+            is_refused(demand_of(options), hosts, are_planned=random.random() < 0.3)
+            is_short_of_resources(demand_of(options), random.choice([_RESOURCES, {}]))
 
     def _uses(self, feature: str) -> bool:
         return feature in self._used and self._random.random() < self._odds
 
     def _root(self, name: str) -> str:
         return self._root(self.parents[name]) if name in self.parents else name
+
+
+def _checked(given: dict[str, Any]) -> Options | None:
+    try:
+        options = check_options("Task", {key: each for key, each in given.items() if key != "args"})
+        demand_of(options)
+    except ValueError:
+        return None  # they do not fit together
+    return options

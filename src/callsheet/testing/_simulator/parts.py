@@ -5,14 +5,14 @@ What a runtime would refuse is refused here too, and so is what the simulator ca
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import isasyncgenfunction, isgeneratorfunction
 from typing import Any, NamedTuple
 
 from callsheet._model import checks
 from callsheet._model.environment import Surroundings
 from callsheet._model.files import Files
-from callsheet._model.options import check_options
+from callsheet._model.options import NO_OPTIONS, check_options
 from callsheet._model.reference import ServiceTarget
 from callsheet._model.requests import Job, PackedFunction, Plan, Program
 from callsheet._model.resources import Host, demand_of
@@ -69,10 +69,8 @@ def parts_of(
             plan = _plan(name, task, hosts, resources)
         else:
             plan = _plan_of_call(name, task, parts[service].job)
-        # Like tasks share one, as in a runtime, since the submitter sends those ahead in runs.
-        plan = next((part.job.plan for part in parts.values() if part.job.plan == plan), plan)
         # With files there is a step between the last exit and DONE, in which a cancel can arrive.
-        has_files = plan.options.outputs or plan.options.inputs
+        has_files = plan.options.outputs or plan.options.inputs or plan.options.stdout or plan.options.stderr
         job = Job(
             0, name, plan, bytes(_size_of_arguments(task)), files=Files(f"/{name}") if has_files else None
         )
@@ -83,6 +81,18 @@ def parts_of(
         if parent is not None:
             _adopt(name, parent, parts)
     return parts
+
+
+def sharing_plans(parts: dict[str, Part]) -> dict[str, Part]:
+    """Give like tasks one plan, as the items of a map have, since the submitter sends those ahead in runs."""
+    plans: list[Plan] = []
+    shared = {}
+    for name, part in parts.items():
+        options = part.job.options._replace(name=None)
+        plan = replace(part.job.plan, options=NO_OPTIONS if options == NO_OPTIONS else options)
+        plans.append(next((each for each in plans if each == plan), plan))
+        shared[name] = part._replace(job=part.job._replace(plan=plans[-1]))
+    return shared
 
 
 def _names(tasks: Sequence[Description[Any]]) -> list[str]:

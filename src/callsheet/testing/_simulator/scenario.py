@@ -16,7 +16,7 @@ from callsheet._model.resources import Host, cores_of
 from callsheet._model.service import Service
 from callsheet._model.settings import Settings
 from callsheet._model.tasks import Command, Description, Task
-from callsheet.testing._simulator.parts import Part, parts_of
+from callsheet.testing._simulator.parts import Part, parts_of, sharing_plans
 
 FAULTS = (
     "cancel",
@@ -58,8 +58,8 @@ class Scenario:
 
     `after` holds earlier tasks of the scenario, or their names. `features` says whether the backend sends
     brief tasks ahead ("lanes"), answers pings and shows stacks. With "elastic" too, hosts are preempted and
-    join again. With "agent", the real node agent runs in place of a model of it. With `warm`, brief tasks
-    have run before.
+    join again. With "agent", the real node agent runs in place of a model of it. With "hooks", those of the
+    actors that you do not replace fail for some tasks. With `warm`, brief tasks have run before.
 
     What the tasks' code would do is given by their names: `calls` has the service that a task is a call on,
     `parents` the task that spawns it, and `items` how many items it yields.
@@ -88,7 +88,7 @@ class Scenario:
             raise TypeError(f"tasks must be a list of Task and Command and Service, not {self.tasks!r}.")
         if not self.hosts or not all(isinstance(host, Host) for host in self.hosts):
             raise TypeError(f"hosts must be a list such as [Host('n1', cores=2)], not {self.hosts!r}.")
-        checks.known("Scenario.features", self.features, (*FEATURES, "elastic", "agent"))
+        checks.known("Scenario.features", self.features, (*FEATURES, "elastic", "agent", "hooks"))
         if "lanes" in self.features and "ping" not in self.features:
             raise ValueError('A backend with "lanes" also has "ping". Add it to features.')
         for feature in ("elastic", "agent"):
@@ -96,7 +96,7 @@ class Scenario:
                 raise ValueError(f'An "{feature}" backend also has "lanes". Add it to features.')
         totals = check_resources("resources", {} if self.resources is None else self.resources)
         parts = parts_of(self.tasks, self.hosts, totals, self.calls, self.parents, self.items)
-        object.__setattr__(self, "_parts", parts)
+        object.__setattr__(self, "_parts", parts if self.through == "spawn" else sharing_plans(parts))
         if "lanes" not in self.features and self._needs_agents:
             raise ValueError(
                 'Only a backend with "lanes" runs services, sub-tasks and streams. Add it to features.'

@@ -17,7 +17,7 @@ from callsheet.testing._simulator.world import World
 
 SEEDS = st.binary(min_size=8, max_size=8)
 _BRIEF_TIMERS = (m.DelayExpired, m.LingerExpired)  # as likely to come first as any message
-_BEGINNINGS = ("starts", "spawns a child", "waits for a child", "yields", "complains")
+_BEGINNINGS = ("starts", "spawns a child", "waits for a child", "yields", "complains", "complains on stdout")
 _ENDINGS = ("returns", "dies of the signal", "comes back")
 _TIMERS, _STALE_TIMERS = "timers", "stale timers"
 _MOST_STEPS = 600  # after which the world settles
@@ -90,7 +90,7 @@ class Schedule(NamedTuple):
             else:
                 step = max(steps, key=priority)
             world.take(step)
-            if getattr(step.message, "verb", "") == "complains" and "raise" in allowed:
+            if getattr(step.message, "verb", "").startswith("complains") and "raise" in allowed:
                 kinds.add("raise")  # an error line matters only to a rank that then fails
             # Races need a fault within a few steps of a new process or timer, or of another fault.
             began = len(world.timers) > timers or _has_just_started(world)

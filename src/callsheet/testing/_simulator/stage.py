@@ -60,6 +60,15 @@ class Unset(NamedTuple):
     timer: Step
 
 
+class HookFault(NamedTuple):
+    """One of the simulator's own hooks has failed on purpose."""
+
+    owner: str
+    hook: str
+    task: str
+    error: type[Exception]
+
+
 class _Address:
     def __init__(self, stage: "SimulatedStage", name: str) -> None:
         self._stage = stage
@@ -101,7 +110,8 @@ class SimulatedStage:
         self.keeps_output_as_written = self.asks_with_sigterm = True
         self.log: list[str] = []
         """What the step in hand has logged."""
-        self.logged_error: Exception | None = None
+        self.logged_errors: list[tuple[str, Exception]] = []
+        self.hook_faults: list[HookFault] = []
         self.acting = ""
         self.outbox: list[Step | Unset] = []
         self.time = 1.0

@@ -17,6 +17,7 @@ from callsheet.testing._simulator.clusters.agents import AgentCluster
 from callsheet.testing._simulator.clusters.base import BRIEF, Cluster
 from callsheet.testing._simulator.clusters.custom import CustomCluster
 from callsheet.testing._simulator.clusters.model import ModelCluster
+from callsheet.testing._simulator.failing_hooks import FAILING, Failing, FailingReaper
 from callsheet.testing._simulator.rules.moments import Invariant
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step, Unset
@@ -61,27 +62,35 @@ class Subject(NamedTuple):
     def make(self, party: str, stage: SimulatedStage, scenario: Scenario) -> Any:
         if party == "backend":
             return self._cluster(stage, scenario)
-        actor = self._actor(party, scenario)
+        actor = self._actor(party, stage, scenario)
         if party == "tasks":
-            app, submitter = Application(stage, scenario, actor), self._actor("submitter", scenario)
+            app, submitter = Application(stage, scenario, actor), self._actor("submitter", stage, scenario)
             actor.grouped = submitter._grouped if submitter._has_groups else None
             return app
-        actor._hook_failed = _hook_failed
+        if not isinstance(actor, Failing):
+            actor._hook_failed = _hook_failed
         actor._join(stage)
         if isinstance(actor, Submitter) and scenario.warm:
             actor._typical_seconds = BRIEF
         if isinstance(actor, Collector):
             stage.keeps_output_as_written = type(actor).keep is Collector.keep
         if isinstance(actor, Reaper):
-            stage.asks_with_sigterm = type(actor).stop_signal is Reaper.stop_signal
+            stage.asks_with_sigterm = type(actor).stop_signal in (
+                Reaper.stop_signal,
+                FailingReaper.stop_signal,
+            )
         return actor
 
-    def _actor(self, role: str, scenario: Scenario) -> Any:
-        if role != "submitter" or scenario.through != "executor":
-            return self.actors.get(role, ROLES[role])()
-        if role in self.actors:
-            raise ValueError("An executor has a submitter of its own. Leave `submitter` or `through` out.")
-        return WithdrawingSubmitter()
+    def _actor(self, role: str, stage: SimulatedStage, scenario: Scenario) -> Any:
+        if role == "submitter" and scenario.through == "executor":
+            if role in self.actors:
+                raise ValueError(
+                    "An executor has a submitter of its own. Leave `submitter` or `through` out."
+                )
+            return WithdrawingSubmitter()
+        if "hooks" in scenario.features and role in FAILING.keys() - self.actors.keys():
+            return FAILING[role](stage)
+        return self.actors.get(role, ROLES[role])()
 
     def _cluster(self, stage: SimulatedStage, scenario: Scenario) -> Cluster:
         if "backend" in self.actors:
@@ -113,7 +122,7 @@ class _Performing(threading.local):
             return True
         self.stage.log.append(record.getMessage())
         if record.exc_info and isinstance(error := record.exc_info[1], Exception):  # such as an observer's
-            self.stage.logged_error = error
+            self.stage.logged_errors.append((record.getMessage(), error))
         return False
 
 
@@ -126,11 +135,11 @@ def perform(
 ) -> list[Step | Unset]:
     """Have a party handle a message, and return what it sent."""
     stage.acting, stage.outbox, stage.log, _performing.stage = name, [], [], stage
+    stage.logged_errors, stage.hook_faults = [], []
     try:
         receive(message)
-        logged, stage.logged_error = stage.logged_error, None
-        if logged is not None:
-            raise logged
+        for _, error in () if stage.hook_faults else stage.logged_errors:
+            raise error
     except Broken:
         raise
     except Exception as error:

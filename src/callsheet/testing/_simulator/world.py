@@ -18,11 +18,14 @@ from callsheet.testing._simulator.clusters.base import Cluster
 from callsheet.testing._simulator.clusters.machine import AgentTimer
 from callsheet.testing._simulator.clusters.ranks import Elapsed
 from callsheet.testing._simulator.rules import lending, waiting
+from callsheet.testing._simulator.rules.calls import Calls
+from callsheet.testing._simulator.rules.hooks import Hooks
 from callsheet.testing._simulator.rules.moments import check_users
 from callsheet.testing._simulator.rules.observing import Observing
 from callsheet.testing._simulator.rules.scheduling import Scheduling
 from callsheet.testing._simulator.rules.tasks import check_task
 from callsheet.testing._simulator.rules.timing import Timing
+from callsheet.testing._simulator.rules.warnings import Warnings
 from callsheet.testing._simulator.rules.well_formed import check_well_formed
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step, Unset
@@ -90,6 +93,9 @@ class World:
         self._parties = {name: subject.make(name, stage, scenario) for name in PARTIES}
         self.app: Application = self._parties["tasks"]
         self.cluster: Cluster = self._parties["backend"]
+        self._hooks = Hooks(stage, self.app)
+        self._calls = Calls(stage, self.app, scenario.warm)
+        self._warnings = Warnings(self.app)
         self._timing = Timing(stage, self.app)
         self._scheduling = Scheduling(stage, self._parties["submitter"], scenario.warm)
         self._observing = Observing(stage, self.app, self.cluster)
@@ -155,7 +161,14 @@ class World:
         sent = [each for each in outbox if isinstance(each, Step)]
         for each in sent if receiver != "backend" else ():  # which may report nonsense on purpose
             check_well_formed(each.message)
-        for rules in (self._timing, self._scheduling, self._observing):
+        for rules in (
+            self._hooks,
+            self._calls,
+            self._warnings,
+            self._timing,
+            self._scheduling,
+            self._observing,
+        ):
             rules.see(step, sent)
         if receiver in self._own_accord:
             self._own_accord[receiver] = party.calm_steps()
@@ -210,6 +223,7 @@ class World:
         steps = when_quiet(self.timers, self.app, self.cluster)
         if timer is None:
             self._scheduling.check_at_leisure(self.cluster.troubled or self.cluster.is_short)
+            self._calls.check_at_leisure(self.cluster)
             lending.check_loans(books, self.app, self.cluster)
             lending.check_hold_ups(books, self.app, self._observing.unread)
         return steps

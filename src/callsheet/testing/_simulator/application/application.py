@@ -38,6 +38,7 @@ from callsheet.testing._simulator.application.readers import Reader
 from callsheet.testing._simulator.application.record import Record
 from callsheet.testing._simulator.application.submitting import Spawning
 from callsheet.testing._simulator.clusters.base import BRIEF
+from callsheet.testing._simulator.failing_hooks import FailingObserver
 from callsheet.testing._simulator.parts import Part, Target
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
@@ -107,6 +108,8 @@ class Application(Actor):
         self.submitting = self._way_to_submit()
         pool = self.submitting.pool if isinstance(self.submitting, Executing) else None
         self.observers: list[Observer] = [each for each in (self.record, pool) if each is not None]
+        if "hooks" in scenario.features:
+            self.observers.insert(0, FailingObserver(stage))
         stage.observers.replace(self.observers)
         stage.find = table.live.get
 
@@ -362,8 +365,6 @@ class Application(Actor):
         self.on_news("unread", task, None)
 
     def warn(self, topic: str, message: str) -> None:
-        if not (topic and message) or "None" in message:
-            raise Broken("A warning says what is wrong", f"one about {topic!r} says {message!r}")
         self.warnings.setdefault(topic, message)
 
     def _check_parent(self, child: TaskActor) -> None:

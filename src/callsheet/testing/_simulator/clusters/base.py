@@ -21,7 +21,7 @@ from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES, Script, it
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step
 
-BRIEF, LONG = 1e-4, 1.0
+BRIEF, A_WHILE, LONG = 1e-4, 0.04, 1.0
 """How many seconds a rank says that it has run."""
 NO_HOST_COMES = "No simulated host will come for it"
 OUT_OF_MEMORY = "Out of memory: simulated"
@@ -33,6 +33,8 @@ BAD_ITEM = RAISED._replace(kind=FailureKind.SERIALIZATION, message="Its item cou
 class Cluster(Actor):
     answers_at_once = False
     """Whether its ranks give their stacks as soon as they are asked."""
+    has_files = False
+    """Whether a program's output goes to the files that its task names."""
 
     def __init__(self, stage: SimulatedStage, scenario: Scenario) -> None:
         self._join(stage)
@@ -133,8 +135,10 @@ class Cluster(Actor):
         """Yield the verbs, each with its fault, of a rank that is running."""
         plan, is_call = rank.launch.job.plan, rank.home is not None  # which has no process of its own
         yield "writes", "output"
-        if not rank.complained:
+        if "stderr" not in rank.error_lines:
             yield "complains", "output"
+        if plan.program is not None and plan.service is None and "stdout" not in rank.error_lines:
+            yield "complains on stdout", "output"
         ends_with_service = is_call and rank.signal == SIGKILL  # as `ServiceCalls` has it
         if not ends_with_service and (plan.program is not None or rank.dismissed or not rank.ready):
             yield "raises", "raise"
@@ -158,9 +162,11 @@ class Cluster(Actor):
         match verb:
             case "writes":
                 self._write(rank, f"{rank}\n")
-            case "complains":
-                rank.complained = f"Error: {rank} is unwell\n"
-                self._put_out(rank, "stderr", rank.complained.encode())
+            case "complains" | "complains on stdout":
+                stream: facts.StreamName = "stdout" if "stdout" in verb else "stderr"
+                line = rank.error_lines[stream] = f"{rank} is unwell, says its {stream}"
+                # The error need not be the last line.
+                self._write(rank, f"Error: {line}\nclosing\n", stream)
             case "returns":
                 self._exit(rank, 0)
             case "raises":
@@ -181,9 +187,15 @@ class Cluster(Actor):
             case _:
                 self._follow_script(rank, verb)
 
-    def _write(self, rank: Rank, text: str) -> None:
-        rank.written += text if rank.alive else ""
-        self._put_out(rank, "stdout", text.encode())
+    def _write(self, rank: Rank, text: str, stream: facts.StreamName = "stdout") -> None:
+        if rank.launch.program is not None and getattr(rank.launch.job.options, stream) and self.has_files:
+            rank.in_files[stream] = rank.in_files.get(stream, "") + text
+            return
+        if rank.alive and stream == "stdout":
+            rank.written += text
+        elif rank.alive:
+            rank.complained += text
+        self._put_out(rank, stream, text.encode())
 
     def _follow_script(self, rank: Rank, verb: str) -> None:
         script, attempt, number = rank.script, rank.launch.attempt, rank.slot.rank

@@ -18,7 +18,7 @@ from callsheet.backends.node.agent.memory.host import HostMemory
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.system.processes import Death, Process, Reaped
-from callsheet.backends.system.reactor import Callback, Reactor
+from callsheet.backends.system.reactor import Callback, Deferring, Reactor
 from callsheet.testing._simulator.clusters.ranks import Rank
 from callsheet.testing._simulator.parts import PORT_NUMBER
 from callsheet.testing._simulator.stage import SimulatedStage
@@ -38,14 +38,14 @@ class AgentTimer(NamedTuple):
         return self.purpose == "WorkerWatch.expect_start"
 
 
-class SimulatedReactor:
+class SimulatedReactor(Deferring):
     """Like a `Reactor`, but the simulator chooses which of the callbacks that are due comes next."""
 
     def __init__(self, stage: SimulatedStage, host: str) -> None:
+        super().__init__()
         self._stage, self._host = stage, host
         self.now = stage.now
         self.readers: dict[int, Callback] = {}
-        self.deferred: dict[Callback, None] = {}
         self._poller = select.poll()
         self._timers: dict[AgentTimer, tuple[Callback, Any]] = {}
         self._timers_made = 0
@@ -61,15 +61,6 @@ class SimulatedReactor:
 
     def readable(self) -> list[int]:
         return [fd for fd, _ in self._poller.poll(0)]
-
-    def defer(self, callback: Callback) -> None:
-        self.deferred[callback] = None
-
-    def run_deferred(self) -> None:
-        while self.deferred:
-            callbacks, self.deferred = self.deferred, {}
-            for callback in callbacks:
-                callback()
 
     def after(self, seconds: float, callback: Callback) -> "_Timer":
         self._timers_made += 1

@@ -9,6 +9,7 @@ from signal import SIGKILL, SIGSEGV, SIGTERM
 from typing import Any
 
 from callsheet._model import facts, inside
+from callsheet._model.diagnosis.hints import HintFinder, Redirected
 from callsheet._model.failures import FailureKind
 from callsheet._model.requests import (
     Abandon,
@@ -25,6 +26,7 @@ from callsheet._model.serving import SERVICE_ENDED, CallsOf
 from callsheet.actors.messages import BackendBroke
 from callsheet.testing._simulator.clusters import contract
 from callsheet.testing._simulator.clusters.base import (
+    A_WHILE,
     BRIEF,
     LONG,
     NO_HOST_COMES,
@@ -46,7 +48,7 @@ _FRESH_SECONDS, _LAST_SECONDS = 1000.0, 3.0  # how long a host has left: more th
 
 
 class ModelCluster(Cluster):
-    answers_at_once = True
+    answers_at_once = has_files = True
 
     def __init__(self, stage: SimulatedStage, scenario: Scenario) -> None:
         super().__init__(stage, scenario)
@@ -132,6 +134,8 @@ class ModelCluster(Cluster):
         if rank.alive:
             options = rank.launch.job.options
             yield from self._mishaps_of_code(rank)
+            if (is_call or rank.launch.core_queue) and not (rank.traits or rank.took_a_while):
+                yield "takes a while", "slow"
             if options.stall_timeout:
                 yield "beats", "output"
             if rank.traits and (rank.signal == SIGKILL or rank.killed) and not (rank.doomed or is_call):
@@ -252,6 +256,8 @@ class ModelCluster(Cluster):
                 self._say(facts.Requested(attempt, number, inside.JoinedWorld()))
             case "beats":
                 self._say(facts.Progressed(attempt))
+            case "takes a while":
+                rank.took_a_while = True
             case "returns late":
                 rank.is_overdue = True
                 self._exit(rank, 0)
@@ -358,7 +364,8 @@ class ModelCluster(Cluster):
             facts.Ready(rank.launch.attempt, slot.rank, PORT_NUMBER if plan.program else None, slot.host)
         )
         if plan.service is not None and plan.service.pattern is not None:
-            self._write(rank, f"{rank} is starting\n{READY_TEXT[:3]}")  # a line may come in pieces
+            # The line comes in pieces, and need not be the first.
+            self._write(rank, f"{rank} is starting\n" * (rank.launch.attempt % 2) + READY_TEXT[:3])
             self._write(rank, f"{READY_TEXT[3:]}\r\n")
 
     def _add_call(self, call: Rank, home: Rank) -> None:
@@ -375,7 +382,13 @@ class ModelCluster(Cluster):
 
     def _exit(self, rank: Rank, code: int, problem: facts.Problem | None = None) -> None:
         rank.exit_code, value = code, None if code else self._value_of(rank)
-        seconds = LONG if rank.traits else BRIEF
+        if (
+            code
+            and rank.launch.program
+            and (rank.launch.job.options.stdout or rank.launch.job.options.stderr)
+        ):
+            value = _found_in_files(rank)
+        seconds = LONG if rank.traits else A_WHILE if rank.took_a_while else BRIEF
         if rank.is_overdue:
             seconds += rank.launch.job.options.timeout or 0
         stopped = bool(rank.signal) if self._core_queues else None  # only an agent can tell
@@ -403,3 +416,14 @@ class ModelCluster(Cluster):
         if blocks:
             self._trouble(launch)
         return blocks
+
+
+def _found_in_files(rank: Rank) -> Redirected:
+    """Return what the worker of a failed program would."""
+    hints = {}
+    for stream, text in rank.in_files.items():
+        finder = HintFinder(line_bytes=len(text))
+        finder.feed(text.encode())
+        hints[stream] = finder.finish()
+    tail = rank.in_files.get("stderr", "") if rank.launch.job.options.stderr else None
+    return Redirected(hints.get("stdout"), hints.get("stderr"), tail)

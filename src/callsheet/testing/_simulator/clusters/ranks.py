@@ -23,7 +23,7 @@ VERBS = (
     "|waits for all children|is taken away|joins again"
     "|complains|returns late|outgrows its memory|finds a file amiss|yields nonsense|joins a world|forks"
     "|changes its worker|gets a neighbour|nears its end|may get neighbours|gets no neighbours"
-    "|runs short of processes|is short of descriptors|is misnumbered"
+    "|runs short of processes|is short of descriptors|is misnumbered|takes a while|complains on stdout"
 )
 
 
@@ -69,6 +69,10 @@ class Rank:
     written: str = ""
     complained: str = ""
     """What it wrote to stderr."""
+    error_lines: dict[facts.StreamName, str] = field(default_factory=dict)
+    """Among what it wrote to each stream, or to the file that takes its place."""
+    in_files: dict[facts.StreamName, str] = field(default_factory=dict)
+    took_a_while: bool = False
     forwarded: bool = False
     """Whether a signal that the application passed on has reached it."""
     exit_code: int | None = None

@@ -16,6 +16,7 @@ from callsheet.statemachine.lifecycle import State
 from callsheet.testing._simulator.application.application import Application
 from callsheet.testing._simulator.clusters.base import LONG, Cluster
 from callsheet.testing._simulator.clusters.ranks import Rank
+from callsheet.testing._simulator.rules.reasons import check_reason
 from callsheet.testing._simulator.rules.room import Room
 from callsheet.testing._simulator.stage import Broken
 
@@ -84,6 +85,7 @@ def _check_failure(task: TaskActor, failure: Failure, ranks: list[Rank], app: Ap
         raise Broken("A failure says why", f"that of {task.name} is {failure!r}")
     if isinstance(task, CallActor) and any(failure in each.failures for each in task.service.attempts):
         return  # which is checked as the service's own
+    check_reason(task, failure, ranks, app)
     rank = next((each for each in ranks if each.slot.rank == failure.rank), None)
     is_of_a_rank = failure.kind not in (FailureKind.DEPENDENCY, FailureKind.LAUNCH, FailureKind.LOST)
     if rank is None:
@@ -98,9 +100,11 @@ def _check_failure(task: TaskActor, failure: Failure, ranks: list[Rank], app: Ap
         return
     is_own = failure.kind in (FailureKind.RAISED, FailureKind.CRASHED, FailureKind.EXITED) and rank.exit_code
     has_tail = (is_own and "out of step" not in text) or failure.kind is FailureKind.OUTPUT
-    if has_tail and failure.stderr_tail != rank.complained:
+    in_file = rank.in_files.get("stderr", "") if rank.exit_code else ""
+    if has_tail and failure.stderr_tail != rank.complained + in_file:
         raise Broken("A failure brings the end of stderr", f"that of {rank} has {failure.stderr_tail!r}")
-    if failure.kind is FailureKind.EXITED and rank.exit_code == 1 and rank.complained.strip() not in text:
+    line = rank.error_lines.get("stderr") or rank.error_lines.get("stdout") or ""
+    if failure.kind is FailureKind.EXITED and rank.exit_code == 1 and line not in failure.message:
         raise Broken("A program's failure leads with its error line", f"that of {rank} says {text!r}")
     if failure.traceback.startswith("  File") and f'"{rank}"' not in failure.traceback:
         raise Broken("A failure has its own rank's stack", f"that of {rank} has {failure.traceback!r}")

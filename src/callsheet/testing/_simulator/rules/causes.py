@@ -16,6 +16,7 @@ from callsheet.testing._simulator.application.application import Application
 from callsheet.testing._simulator.clusters.base import NO_HOST_COMES, Cluster
 from callsheet.testing._simulator.clusters.ranks import Rank
 from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES
+from callsheet.testing._simulator.failing_hooks import FailingSubmitter
 from callsheet.testing._simulator.stage import Broken
 
 
@@ -43,6 +44,8 @@ def check_cause(
             true = cause.host in cluster.were_taken
         case FailureKind.LAUNCH if cause.message == NO_HOST_COMES:
             true = cluster.troubled
+        case FailureKind.LAUNCH if "() failed, not the task" in cause.message:
+            true = cause.message.startswith(FailingSubmitter.__name__)  # which fails on purpose
         case FailureKind.TIMEOUT | FailureKind.STALLED:
             true = rank is not None and rank.launch.attempt in cluster.overdue
             # A timer may fire just after the end, and then the work has been done in time.

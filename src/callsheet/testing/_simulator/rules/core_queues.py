@@ -8,6 +8,7 @@ from callsheet.actors import messages as m
 from callsheet.testing._simulator.clusters.base import BRIEF, LONG
 from callsheet.testing._simulator.clusters.ranks import label
 from callsheet.testing._simulator.rules.books import Books, takes_any_core
+from callsheet.testing._simulator.rules.windows import Window
 from callsheet.testing._simulator.stage import Broken
 
 _ROOM_FOR_BRIEF_TASKS = 50  # the least that a core queue holds of them
@@ -18,6 +19,7 @@ class CoreQueueRules:
         self._books = books
         self._sends_ahead = sends_ahead and bool(books.stage.lookahead)
         self._last_seconds: float | None = BRIEF if warm else None
+        self._window = Window(books.stage, self._last_seconds)
         self._all_were_brief = True
         self._ahead: set[int] = set()  # the launches that were sent ahead, and have not been asked back
         self._disturbed: set[int] = set()  # the core queues that may be taking no more
@@ -37,12 +39,17 @@ class CoreQueueRules:
             and launch.core_queue
         ):
             self._last_seconds = message.seconds
+            self._window.note(message.seconds)
             self._all_were_brief &= message.seconds <= BRIEF
             self._moved.add(launch.core_queue)
             self._disturbed.discard(launch.core_queue)
         elif type(message) is m.ReviewCoreQueues:
             backed_up = [key for key, line in books.core_queues().items() if len(line) > 1]
-            self._stuck = [key for key in backed_up if key not in self._moved]
+            self._stuck = [
+                key
+                for key in backed_up
+                if key not in self._moved or len(books.core_queues()[key]) > 2 * self._window.size
+            ]
             self._disturbed.update(self._stuck if self._all_were_brief else backed_up)
             self._moved.difference_update(backed_up)
         elif type(message) in (m.Lend, m.Quarantined, facts.HostLost):
@@ -62,7 +69,7 @@ class CoreQueueRules:
         is_behind = {
             "nothing shows that tasks are brief": self._last_seconds is None or self._last_seconds >= LONG,
             "it is large": not self._is_small(job),
-            "that core queue is full": len(line) >= books.settings.send_ahead or not self._sends_ahead,
+            "that core queue is full": len(line) >= self._window.size or not self._sends_ahead,
             "that core queue is being withdrawn": launch.core_queue in books.withdrawing,
             "a core is free": has_free_core
             and is_first

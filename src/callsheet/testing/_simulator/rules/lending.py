@@ -2,12 +2,13 @@
 
 import re
 
+from callsheet._model.requests import Job, Launch
 from callsheet.actors import messages as m
 from callsheet.actors.call import CallActor
 from callsheet.testing._simulator.application.application import Application
 from callsheet.testing._simulator.clusters.base import Cluster
 from callsheet.testing._simulator.clusters.ranks import Rank, label
-from callsheet.testing._simulator.rules.books import Books
+from callsheet.testing._simulator.rules.books import Books, resources_of
 from callsheet.testing._simulator.stage import Broken
 
 _HOLDERS = re.compile(
@@ -51,7 +52,7 @@ def check_hold_ups(books: Books, app: Application, unread: set[int]) -> None:
     for task in app.table.live.values():
         told, job = app.table.holders_of(task), books.waiting.get(task.id)
         if told:
-            check_naming(told, books)
+            check_naming(told, task.job, books)
         has_calls = any(
             isinstance(each, CallActor) and each.service.id == task.id for each in app.table.live.values()
         )
@@ -95,7 +96,7 @@ def check_hold_ups(books: Books, app: Application, unread: set[int]) -> None:
                 )
 
 
-def check_naming(text: str, books: Books) -> None:
+def check_naming(text: str, job: Job, books: Books) -> None:
     """Whoever is said to hold something is called what it is, in a whole sentence."""
     groups = _HOLDERS.findall(text)
     names = [name for *_, listed in groups for name in listed.strip('"').split('", "')]
@@ -105,5 +106,21 @@ def check_naming(text: str, books: Books) -> None:
         its_names = set(listed.strip('"').split('", "'))
         is_right &= bool(plural) == (len(its_names) > 1)
         is_right &= its_names <= services if kind == "service" else its_names.isdisjoint(services)
+    latest = {each.job.name: each for each in books.launches.values()}
+    for name in names:
+        if name in latest and not _holds_something_for(job, latest[name], books):
+            raise Broken("Only what is in the way is named", f"{name} holds nothing that {job.name} needs")
     if not is_right or len(groups) - 1 != text.count('" and the '):
         raise Broken("A failure says why", f"it says {text!r}")
+
+
+def _holds_something_for(job: Job, holder: Launch, books: Books) -> bool:
+    if resources_of(job).keys() & resources_of(holder.job).keys():
+        return True
+    return any(
+        getattr(need, what) and getattr(slot, what)
+        for need in job.plan.demand
+        for slot in holder.slots
+        for what in ("cores", "cpus", "gpus", "memory")
+        if slot.host not in books.lost and any(each.host in (None, slot.host) for each in job.plan.demand)
+    )

@@ -15,6 +15,7 @@ from callsheet.actors import Submitter
 from callsheet.actors import messages as m
 from callsheet.testing._simulator.clusters.base import NO_HOST_COMES
 from callsheet.testing._simulator.clusters.ranks import label
+from callsheet.testing._simulator.failing_hooks import HookError
 from callsheet.testing._simulator.rules.books import Books, is_for_a_service, resources_of
 from callsheet.testing._simulator.rules.core_queues import CoreQueueRules
 from callsheet.testing._simulator.rules.lending import check_naming
@@ -35,6 +36,7 @@ class Scheduling:
         self._core_queues = CoreQueueRules(books, warm, sends_ahead=self._group_priority is None)
         self._overtakers: dict[int, set[int]] = {}  # by the task that waits for cores: launch ids
         self._out_of_turn: set[int] = set()
+        self._turns: dict[Hashable, int] = {}  # when each group was last served
         self.last_workload: Workload | None = None
         if submitter._overrides("priority"):
             hook = submitter.priority
@@ -53,13 +55,17 @@ class Scheduling:
         books.hear(step.message)
         for said in (each.message for each in sent):
             if type(said) is Launch and said.job.id > 0:
+                self._forget_idle_groups()
                 self._check_launch(said)
+                self._note_turn(said.job.plan.group)
             elif type(said) is m.Dropped and said.verdict is not None and said.task in books.waiting:
                 self._check_drop(books.waiting[said.task], said.verdict.failures[0])
             elif type(said) is Workload:
                 check_workload(said, books)
                 self.last_workload = said
             books.say(said)
+        if type(step.message) is m.Schedule and not books.holds:
+            self._forget_idle_groups()
         self._core_queues.check_withdrawals(step.message)
         if not (books.passes_due or books.holds) and books.waiting:
             self._check_nothing_could_start()
@@ -111,17 +117,39 @@ class Scheduling:
         if self._group_priority is None:
             return earlier[: earlier.index(books.waiting[job.id])]
 
-        def rank(group: Hashable) -> float:
-            assert self._group_priority is not None
-            running = [each.job for each in books.launches.values() if each.job.plan.group == group]
-            return self._group_priority(group, running)
+        def rank(group: Hashable) -> tuple[float, int]:
+            return -self._priority_of(group), self._turns.get(group, 0)
 
         def is_before(other: Job) -> bool:
             if books.urgency(other)[0] or books.urgency(job)[0] or other.plan.group == job.plan.group:
                 return earlier.index(other) < earlier.index(job)
-            return other.plan.demand == job.plan.demand and rank(other.plan.group) > rank(job.plan.group)
+            return rank(other.plan.group) < rank(job.plan.group)
 
         return [each for each in filter(is_before, earlier) if each.plan.demand == job.plan.demand]
+
+    def _priority_of(self, group: Hashable) -> float:
+        assert self._group_priority is not None
+        running = [each.job for each in self.books.launches.values() if each.job.plan.group == group]
+        try:
+            priority = self._group_priority(group, running)
+        except HookError:
+            return 0
+        return 0 if math.isnan(priority) else priority
+
+    def _note_turn(self, group: Hashable) -> None:
+        if self._group_priority is not None:
+            self._turns[group] = max(self._turns.values(), default=0) + 1
+
+    def _forget_idle_groups(self) -> None:
+        """One that has had nothing to do counts as new."""
+        if not self._turns:
+            return
+        books = self.books
+        at_work = {
+            job.plan.group
+            for job in (*books.waiting.values(), *(each.job for each in books.launches.values()))
+        }
+        self._turns = {group: turn for group, turn in self._turns.items() if group in at_work}
 
     def _is_alike(self, one: Job, other: Job) -> bool:
         has_lenders = any(each.lineage and each.lineage.for_service for each in (one, other))
@@ -277,7 +305,7 @@ class Scheduling:
         is_told = ("closing" not in message or books.is_closing) and (
             "not been lost" in message
         ) == has_losses
-        check_naming(message, books)
+        check_naming(message, job, books)
         return bool(named) and is_told and not (fits or may_move)
 
     # What waits
