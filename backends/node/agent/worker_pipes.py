@@ -20,12 +20,14 @@ class WorkerPipes:
         shared: Shared,
         readers: Mapping[int, Callable[[bytes], None]],
         catch_up: Callable[[], None],
+        before_reading: Callable[[], None],
         is_serving: Callable[[], bool],
     ) -> None:
         """`readers` takes the data of each descriptor. `catch_up` hears all that the worker has said."""
         self._shared = shared
         self._readers = readers
         self._catch_up = catch_up
+        self._before_reading = before_reading
         self._is_serving = is_serving
         self._watch()
 
@@ -57,5 +59,6 @@ class WorkerPipes:
             shared.reactor.unwatch(fd)  # the pipe has ended, and would be called readable for ever
 
     def _read(self, fd: int) -> None:
+        self._before_reading()
         if data := read_available(fd):
             self._readers[fd](data)

@@ -26,6 +26,7 @@ from callsheet._model.facts import (
     Problem,
     Progressed,
     Ready,
+    Requested,
     Started,
     StreamName,
     Usage,
@@ -34,12 +35,14 @@ from callsheet._model.failures import FailureKind
 from callsheet._model.lines import decode
 from callsheet._model.packing import PackedError
 from callsheet._model.requests import make
+from callsheet._model.runs import ItemsDone, Run
 from callsheet._model.serving import CallsOf
 from callsheet._model.settings import KIB
 from callsheet.backends.node.agent.calls import ServiceCalls
 from callsheet.backends.node.agent.memory.worker import WorkerMemory
 from callsheet.backends.node.agent.probe_reader import ProbeReader
 from callsheet.backends.node.agent.process_tree import ProcessTree
+from callsheet.backends.node.agent.run_watch import RunWatch
 from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.node.agent.worker_channel import WorkerChannel
 from callsheet.backends.node.agent.worker_line import Waits, WorkerLine
@@ -149,7 +152,10 @@ class WorkerProcess:
             fds.faults: self._probe.add_dump,
         }
         self._channel = WorkerChannel(reactor, settings, sock, fds.journal, self, lambda: self._pipes.drain())
-        self._pipes: WorkerPipes = WorkerPipes(shared, readers, self._channel.catch_up, self._keeps_pipes)
+        self._run = RunWatch(shared, fds.journal, self._channel.catch_up)
+        self._pipes: WorkerPipes = WorkerPipes(
+            shared, readers, self._channel.catch_up, self._run.end_with_this_item, self._keeps_pipes
+        )
 
     # For its core queue
 
@@ -215,6 +221,7 @@ class WorkerProcess:
             if self._calls is not None and stopping:
                 self._calls.pause()
             self._is_unwanted |= stopping
+            self._run.end_with_this_item()
             self._delayed_signals.append(_DelayedSignal(number, stopping))
             self._send_signals()
 
@@ -339,6 +346,7 @@ class WorkerProcess:
         self._death, self._died_at = death, self._shared.reactor.now()
         self.tree.has_worker = False
         self._channel.catch_up()
+        self._run.note_death()
         self.watch.close()
         if self._exit_deadline is not None:
             self._exit_deadline.cancel()
@@ -407,6 +415,8 @@ class WorkerProcess:
         if phase in _EVENT_OF_PHASE and self._step_activity(_EVENT_OF_PHASE[phase]):
             self._began = self._shared.reactor.now()
             self._shared.reactor.defer(self._report_start)  # unless its end, which implies it, comes first
+            if phase == STARTED and type(ranks[0].arguments) is Run:
+                self._run.begin(ranks[0].launch_id)
         if self._delayed_signals:
             self._send_signals()
         if self.owner is not None:
@@ -416,6 +426,8 @@ class WorkerProcess:
         shared = self._shared
         if type(message) is OpenLine:
             self._open_line(message)
+        elif type(message) is Requested and type(message.request) is ItemsDone:
+            self._run.pass_on(message)
         elif type(message) is CatchUp:
             self._pipes.drain()
             confirm = partial(self.send_on_line, PipesDrained())

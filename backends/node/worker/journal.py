@@ -21,7 +21,7 @@ from callsheet.backends.wire.messages import Report
 from callsheet.backends.wire.rows import Row, report_of
 
 # Room for a few hundred small results. A worker whose journal is full simply sends them.
-_JOURNAL_BYTES = 32 * 1024
+JOURNAL_BYTES = 32 * 1024
 _LENGTH_AND_CHECKSUM = struct.Struct("<II")
 _HEAD_BYTES = _LENGTH_AND_CHECKSUM.size
 
@@ -34,8 +34,8 @@ class Journal:
     """The worker's side."""
 
     def __init__(self, fd: int) -> None:
-        self._size = min(_JOURNAL_BYTES, linux.largest_file())
-        os.ftruncate(fd, self._size)
+        self._size = min(JOURNAL_BYTES, linux.largest_file())
+        os.ftruncate(fd, self._size)  # `RunLog` makes it longer
         self._memory = mmap.mmap(fd, self._size) if self._size else bytearray()
         self.end = 0
         """Where the next entry goes. Set this to 0 when all that was noted has been sent."""
@@ -64,7 +64,7 @@ class JournalReader:
 
     def new_reports(self) -> list[Report]:
         """Return the entries that are whole. Those left from before the last sending are no news."""
-        data = os.pread(self._fd, _JOURNAL_BYTES, 0)
+        data = os.pread(self._fd, JOURNAL_BYTES, 0)
         # The agent looks for each piece of output, and must not load the same entries every time.
         end = len(self._read) if data.startswith(self._read) else 0
         reports = []

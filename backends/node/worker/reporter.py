@@ -11,7 +11,7 @@ from collections.abc import Callable, Sized
 from callsheet._model.requests import make
 from callsheet.backends.node.worker.journal import Journal
 from callsheet.backends.wire.frames import send_blocking
-from callsheet.backends.wire.messages import NOT_BEGUN, Report
+from callsheet.backends.wire.messages import NOT_BEGUN, SERVING, Report
 from callsheet.backends.wire.rows import Row
 
 # Sending fewer results than this ahead of time would cost more than the refill that it brings about.
@@ -37,6 +37,8 @@ class Reporter:
         self._sent = 0  # how many messages have been sent, and so the number of the first unsent one
         self._noted = 0  # how many of the unsent ones are in the journal
         self._send_by = 0.0
+        self._last_words: list[object] = []
+        self.frames_sent = 0
         self.phase = NOT_BEGUN
         """How far the current rank has come."""
         self.expects_brief = False
@@ -44,6 +46,8 @@ class Reporter:
 
     def enter(self, phase: int) -> None:
         """Make the results so far and this phase safe, before the rank's code can crash or block."""
+        if phase <= self.phase != SERVING:
+            return  # as for each item of a run but the first
         if not self.expects_brief:
             self.phase = phase
             self.send()
@@ -68,6 +72,11 @@ class Reporter:
         self._unsent.append(finished)
         self.phase = NOT_BEGUN
 
+    def say_before_end(self, request: object) -> None:
+        """Have the next frame begin with a request of the current rank, whose start has been sent."""
+        self._last_words.append(request)
+        self._send_by = 0.0  # so that the rank's end does not reach the journal first
+
     def add(self, row: Row) -> None:
         """Take news of a service's call, which the next `enter` or `send` makes safe."""
         self._unsent.append(row)
@@ -82,7 +91,9 @@ class Reporter:
             return
         self._send_by = self._now() + self._batch_seconds
         report = make(Report, (self._sent, self._unsent, self.phase))
-        send_blocking(self._socket, [report, *requests])
+        send_blocking(self._socket, [*self._last_words, report, *requests])
+        self._last_words.clear()
+        self.frames_sent += 1
         self._sent += len(self._unsent)
         self._unsent = []
         self._noted = self._journal.end = 0

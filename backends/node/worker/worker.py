@@ -19,6 +19,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from callsheet._model.facts import Requested
+from callsheet._model.requests import make
+from callsheet._model.runs import ItemsDone, Run
 from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.functions import FunctionRunner
@@ -26,7 +29,9 @@ from callsheet.backends.node.worker.garbage import SECONDS_BETWEEN_LOOKS, Garbag
 from callsheet.backends.node.worker.inside.uplink import Uplink
 from callsheet.backends.node.worker.intake import Intake
 from callsheet.backends.node.worker.meter import NOT_MEASURED, Meter
+from callsheet.backends.node.worker.outcome import Outcome
 from callsheet.backends.node.worker.reporter import Reporter
+from callsheet.backends.node.worker.run_log import RunLog
 from callsheet.backends.node.worker.setup import ResolvedSetup, setup_resolver
 from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.system import linux, processes
@@ -112,6 +117,7 @@ class Worker:
         self._tickets = TicketHolder(descriptors.tickets)
         self._queue: deque[Any] = deque()
         self._reporter = Reporter(sock, descriptors.journal, settings.batch_seconds, self._queue, self._now)
+        self._run_log = RunLog(descriptors.journal)
         self._meter = Meter()
 
         self._resolve = setup_resolver(inheritance.host_env)
@@ -164,24 +170,18 @@ class Worker:
             self._meter.start()
         # One brief program makes it likely that the next is brief too, whatever its arguments.
         like_the_last = self._brief_work is not None if self._runs_programs else work == self._brief_work
-        repeated = reporter.expects_brief = like_the_last
+        is_run = type(start.arguments) is Run
+        repeated, reporter.expects_brief = like_the_last, like_the_last and not is_run
         if not repeated and not self._begin_streak(start):
             return False  # the agent gives this rank, which has not started, to another worker
-        self._streak += 1
 
         began = self._now()
-        ended, exit_code, payload, failed = runner.run(start, self._resolved)
+        if is_run:
+            (ended, exit_code, payload, failed), fit = self._run_items(start, began, repeated)
+        else:
+            ended, exit_code, payload, failed = runner.run(start, self._resolved)
+            fit = self._clean_up(start, ended - began, repeated)
         seconds = ended - began
-
-        brief = seconds < self._brief_seconds and (repeated or runner.is_small(start))
-        self._brief_work = work if brief else None
-        self._until_look -= seconds
-        if self._until_look < 0 and self._garbage is not None:
-            self._until_look = SECONDS_BETWEEN_LOOKS
-            self._garbage.collect_if_grown()  # before the clean-up, since finalizers are the task's code
-        fit = runner.restore()
-        if fit and not (brief and self._streak > _CHECKED_STREAK):
-            fit = runner.restore_thoroughly()
         reading = NOT_MEASURED
         if self._measuring:
             reading = self._meter.read()
@@ -202,6 +202,46 @@ class Worker:
         )
         reporter.finish(finished)
         return fit
+
+    def _run_items(self, start: StartRank, began: float, repeated: bool) -> tuple[Outcome, bool]:
+        """Return the outcome of a run's last item, and whether the worker is still fit."""
+        launch_id, core_queue, setup, work, run, inputs, first_id, number, files = start
+        reporter, resolved, now = self._reporter, self._resolved, self._now
+        call, has_output, go_on = self._runner.run, self._unread.poll, self._run_log.go_on
+        until, last = began + self._brief_seconds, len(run.items) - 1
+        values: list[bytes] = []
+        frames, since = reporter.frames_sent + 1, began  # the one is for its start
+        for done, arguments in enumerate(run.items):
+            item = (launch_id, core_queue, setup, work, arguments, inputs, first_id + done, number, files)
+            ended, _, payload, failed = outcome = call(make(StartRank, item), resolved)
+            fit = self._clean_up(start, ended - since, repeated)
+            if done == last or failed or not fit or type(payload) is not bytes:
+                break
+            if (
+                reporter.frames_sent != frames
+                or has_output(0)
+                or not go_on(launch_id, done, payload, now, until)
+            ):
+                break
+            values.append(payload)
+            since = ended
+        news = ItemsDone(values, ended - began)
+        reporter.say_before_end(Requested(launch_id, 0, news, sum(map(len, values))))
+        return outcome, fit
+
+    def _clean_up(self, start: StartRank, seconds: float, repeated: bool) -> bool:
+        """Return whether the worker is fit for more, after a call that took so long."""
+        runner = self._runner
+        brief = seconds < self._brief_seconds and (repeated or runner.is_small(start))
+        self._brief_work = start.work if brief else None
+        self._streak += 1
+        self._until_look -= seconds
+        if self._until_look < 0 and self._garbage is not None:
+            self._until_look = SECONDS_BETWEEN_LOOKS
+            self._garbage.collect_if_grown()  # before the clean-up, since finalizers are the task's code
+        if not runner.restore():
+            return False
+        return (brief and self._streak > _CHECKED_STREAK) or runner.restore_thoroughly()
 
     def _begin_streak(self, start: StartRank) -> bool:
         """Do the clean-up that the last streak put off, and return whether this rank can run here."""

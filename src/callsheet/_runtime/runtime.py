@@ -33,6 +33,7 @@ from callsheet._observers.events import Backlog, Events
 from callsheet._runtime.engines import start_engine
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.map import Mapping
+from callsheet._runtime.map_runs import FunctionSpawning, may_share_tasks, task_with_item
 from callsheet._runtime.observing import Observing
 from callsheet._runtime.services import ServiceHandle, finish_tasks_then_services
 from callsheet._runtime.snapshots.copies import private_copy
@@ -260,7 +261,10 @@ class Runtime:
 
         ordered, handles = checks.flag("ordered", ordered), checks.flag("handles", handles)
         spawner = self._ready()
-        return Mapping(spawn, items, ordered, handles, spawner.engine, spawner.snapshots.notices)
+        runs = None
+        if not (handles or namer or keyer or after) and may_share_tasks(prepared, spawner.engine):
+            runs = FunctionSpawning(self._ready, prepared, name)
+        return Mapping(spawn, items, ordered, handles, spawner.engine, spawner.snapshots.notices, runs)
 
     @overload
     def each(
@@ -336,7 +340,8 @@ class Runtime:
     def __getitem__(self, task_id: int | str) -> Handle[Any]:
         """Return the handle of a task that has not ended. The id may be text, as it is in a URL."""
         number = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else task_id
-        task = None if self._engine is None else self._engine.find(number)
+        engine = self._engine
+        task = None if engine is None else engine.find(number) or task_with_item(number, engine)
         if task is None or (handle := task.owner) is None:
             raise KeyError(
                 f"There is no unfinished task {task_id!r}. To look at one that has ended, keep its handle."

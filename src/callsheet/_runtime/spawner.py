@@ -74,6 +74,11 @@ class HandleClasses(NamedTuple):
     put: type[PutHandle[Any]] = PutHandle
 
 
+def next_ids(count: int) -> int:
+    """Return the first of so many in a row. No other thread comes in between, since all of it runs in C."""
+    return list(itertools.islice(_ids, count))[0]  # noqa: RUF015 (all must be taken)
+
+
 class Spawner:
     def __init__(
         self,

@@ -16,6 +16,7 @@ from callsheet._model.endings import Ending
 from callsheet._model.environment import Surroundings
 from callsheet._model.options import Options
 from callsheet._model.requests import Answer, Job, Launch, Lineage
+from callsheet._model.runs import ItemsDone
 from callsheet._model.serving import Method
 from callsheet._model.tasks import Command
 from callsheet._runtime.handle import Handle
@@ -57,7 +58,12 @@ class SubTasks:
         self._waiters = waiters
         self._surroundings: dict[object, Surroundings] = {}
 
-    def serve(self, task: TaskDetails, launch: Launch, rank: int, request: inside.Request) -> None:
+    def serve(
+        self, task: TaskDetails, launch: Launch, rank: int, request: inside.Request | ItemsDone
+    ) -> None:
+        if isinstance(request, ItemsDone):
+            task.owner._on_end.note(request, launch.slots[rank].host)  # which is a `SpawnedRun`
+            return
         parent, key = cast(TaskActor, task), (launch.attempt, rank, request.number)
         if isinstance(request, inside.SpawnTask):
             self._spawn(parent, launch, rank, request)

@@ -1,0 +1,183 @@
+"""A map's side of its runs (`_model/runs.py`): how many items go in each, and what becomes of them."""
+
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, Protocol
+
+from callsheet._engine.engine import Engine
+from callsheet._model.diagnosis.blame import Verdict
+from callsheet._model.diagnosis.evidence import with_error
+from callsheet._model.failures import Failure, FailureKind
+from callsheet._model.options import NO_OPTIONS
+from callsheet._model.packing import text_of
+from callsheet._model.requests import Job
+from callsheet._model.runs import ItemsDone, Run
+from callsheet._runtime.handle import Handle
+from callsheet._runtime.snapshots.pickling import CannotTravel
+from callsheet._runtime.snapshots.tasks import FunctionSnapshot
+from callsheet._runtime.spawner import Prepared, Spawner, next_ids
+from callsheet._runtime.waiters import Listener
+from callsheet.actors import Collector, Monitor, Reaper, Submitter
+from callsheet.actors.view import TaskDetails
+from callsheet.backends.node.worker.run_log import MOST_ITEMS
+
+_SHARE_OF_ITS_TIME = 0.6  # which a run is sized for, so that few are cut short
+_MEMORY = 0.75  # the weight that earlier runs keep in the typical duration
+_RUNS_PER_CORE = 4  # which a map's window must have room for
+_ITEMS_PER_LOOK = 16  # at the clock, while a source is read
+
+
+class Spawning(Protocol):
+    """How one map's items become tasks, other than one by one."""
+
+    def pickled(self, item: object) -> bytes | None:
+        """Return its arguments, or None if it needs a task of its own."""
+
+    def spawn(self, items: list[bytes], first_id: int | None, on_end: Listener) -> Handle[Any]:
+        """Without an id, the items get new ones."""
+
+    def fail(self, verdict: Verdict, on_end: Listener) -> Handle[Any]: ...
+
+
+class FunctionSpawning:
+    def __init__(self, ready: Callable[[], Spawner], prepared: Prepared, name: str) -> None:
+        plan, function, _, _ = prepared
+        assert isinstance(function, FunctionSnapshot)
+        self._ready, self._plan, self._function, self._name = ready, plan, function, name
+        self._arguments = ready().snapshots.arguments
+        self._most_bytes = ready().engine.settings.send_ahead_bytes // 2
+        self._classes = dict.fromkeys(function.classes)  # to which the values may refer
+
+    def pickled(self, item: object) -> bytes | None:
+        try:
+            arguments = self._arguments(self._function, (item,), None)
+        except CannotTravel:
+            return None  # its own task will fail with that
+        if isinstance(arguments, bytes):
+            return arguments
+        payload, packed, findings, classes = arguments
+        if findings.handles or findings.dragon_type or packed is not self._plan.function:
+            return None
+        self._classes.update(dict.fromkeys(classes))
+        return payload if isinstance(payload, bytes) and len(payload) <= self._most_bytes else None
+
+    def spawn(self, items: list[bytes], first_id: int | None, on_end: Listener) -> Handle[Any]:
+        job = Job(first_id or next_ids(len(items)), self._name, self._plan, Run(items))
+        return self._ready().admit(job, (), None, on_end, None, list(self._classes))
+
+    def fail(self, verdict: Verdict, on_end: Listener) -> Handle[Any]:
+        return self._ready().admit(
+            Job(next_ids(1), self._name, self._plan), (), None, on_end, verdict=verdict
+        )
+
+
+def may_share_tasks(prepared: Prepared, engine: Engine) -> bool:
+    """Whether no option, setting or hook is to apply to each item by itself."""
+    plan, function, _, _ = prepared
+    *actors, backend = engine.actors
+    settings = engine.settings
+    return (
+        plan.options._replace(name=None, env=None, cwd=None) == NO_OPTIONS
+        and isinstance(function, FunctionSnapshot)
+        and not (function.pickled.findings.dragon_type or plan.measure)
+        and backend._has_agents
+        and settings.send_ahead > 1
+        and settings.tasks_per_worker is None
+        and list(map(type, actors)) == [Submitter, Monitor, Reaper, Collector]
+    )
+
+
+class SpawnedRun:
+    """It is its task's listener. The engine's thread calls that and `note`, and the map's reader the rest."""
+
+    def __init__(self, items: list[bytes], on_news: Callable[["SpawnedRun"], None], on_end: Listener) -> None:
+        self.items = items
+        self.done: ItemsDone | None = None
+        self.followers: list[TaskDetails] | None = None
+        """The tasks of the items that it left, once those have been spawned again."""
+        self._on_news, self._on_end = on_news, on_end
+
+    task: TaskDetails
+
+    def __call__(self, task: TaskDetails) -> None:
+        self._on_end(task)
+
+    def note(self, done: ItemsDone, host: str) -> None:
+        self.done, self.host = done, host
+        self._on_news(self)
+
+    def load_values(self, into: deque[Any]) -> Verdict | None:
+        """Return the failure of an item whose value cannot be loaded, after adding those before it."""
+        assert self.done is not None
+        try:
+            for value in self.done.values:
+                into.append(pickle.loads(value))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # loading runs the task's code
+            failure = Failure(FailureKind.SERIALIZATION, "", 0, self.host)
+            return Verdict.of(with_error(failure, text_of(error), "Its result could not be unpickled"))
+        return None
+
+
+class RunLength:
+    """It grows while items are brief and do nothing but return, and falls as soon as they do more."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._seconds = self._items = 0.0
+        self._proven = 0
+
+    def note(self, items: int, seconds: float, was_cut_short: bool) -> None:
+        self._seconds = self._seconds * _MEMORY + seconds
+        self._items = self._items * _MEMORY + items
+        self._proven = items // 2 if was_cut_short else max(self._proven, items)
+
+    def note_single(self, task: Any) -> None:
+        if task.began is not None and task.finished is not None:
+            self.note(1, task.finished - task.began, task.transcript is not None or task.items is not None)
+
+    def now(self, window: int) -> int:
+        engine = self._engine
+        observers = engine.observers
+        if not self._proven or observers.on_spawned or observers.on_changed or observers.on_wrote:
+            return 1
+        seconds = engine.settings.batch_seconds * _SHARE_OF_ITS_TIME
+        by_time = seconds * self._items / self._seconds if self._seconds else MOST_ITEMS
+        by_window = window // (_RUNS_PER_CORE * engine.usable_cores())
+        return max(1, int(min(by_time, by_window, 2 * self._proven, MOST_ITEMS)))
+
+
+def take_run(
+    source: Iterator[Any], most: int, spawning: Spawning, engine: Engine, into: list[bytes]
+) -> list[Any] | None:
+    """Read items into a run. Return the next one if that needs a task of its own, or None at the end.
+
+    If the source raises, the items before that are in the run.
+    """
+    settings, pickled = engine.settings, spawning.pickled
+    until, bytes_left = time.monotonic() + settings.turn_seconds, settings.send_ahead_bytes // 2
+    count = 0
+    for count, item in enumerate(islice(source, most), 1):
+        if (arguments := pickled(item)) is None:
+            return [item]
+        into.append(arguments)
+        bytes_left -= len(arguments)
+        # A slow source must not hold up the loop, nor the items that it has given.
+        if bytes_left < 0 or (not count % _ITEMS_PER_LOOK and time.monotonic() > until):
+            return []
+    return [] if count == most else None
+
+
+def task_with_item(task_id: object, engine: Engine) -> TaskDetails | None:
+    """Return the unfinished run that has an item."""
+    for first_id in range(task_id - 1, task_id - MOST_ITEMS, -1) if isinstance(task_id, int) else ():
+        if (task := engine.find(first_id)) is not None:
+            run = task.job.arguments
+            return (
+                task if type(run) is Run and task_id in range(first_id, first_id + len(run.items)) else None
+            )
+    return None
