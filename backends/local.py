@@ -13,9 +13,10 @@ from callsheet._model.resources import Host
 from callsheet._model.settings import Settings
 from callsheet.backends.agents.connected import ConnectedBackend
 from callsheet.backends.agents.connection import TransportListener
+from callsheet.backends.agents.direct import DirectPath
 from callsheet.backends.agents.rendezvous import Launcher
 from callsheet.backends.node.start import AgentProcess
-from callsheet.backends.system.allocation import this_host
+from callsheet.backends.system.allocation import is_in_batch_job, this_host
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
 from callsheet.backends.wire.frames import WireError
@@ -86,9 +87,13 @@ class LocalTransport:
             return
         limit = self._settings.frame_bytes
         self._channel = Channel(self._reactor, self._agent.socket, limit, self._on_messages, self._on_closed)
+        self._direct = DirectPath(self._reactor, self._settings, self._channel.send, listener.on_messages)
+        # The agent counts a worker's tasks, and must be the first to tell of the end of a batch job.
+        may_go_directly = self._settings.tasks_per_worker is None and not self._is_in_batch_job()
+        self._send = self._direct.send if may_go_directly else self._channel.send
 
     def send(self, message: object, size: int = 0) -> None:
-        self._channel.send(message, size)
+        self._send(message, size)
 
     def withdraw(self, launch_id: int) -> bool:
         return False  # messages arrive in order, and the agent drops a rank that has not started
@@ -98,12 +103,15 @@ class LocalTransport:
             self._listener.on_killed(None)
         else:
             self._killing = True
+            self._direct.hand_over()
             self._agent.kill()
 
     def close(self) -> None:
         """Have the agent end everything and exit, and wait for that."""
         if self._agent is not None:
             agent, self._agent = self._agent, None
+            self._direct.hand_over()  # or its worker would be killed, and not asked to exit
+            self._channel.flush()
             self._channel.stop_sending()
             self._channel.close()
             agent.wait(self._settings.close_timeout)
@@ -111,16 +119,20 @@ class LocalTransport:
     def _start_agent(self) -> AgentProcess:
         return AgentProcess(self._host, self._settings, self._grace)
 
+    def _is_in_batch_job(self) -> bool:
+        return is_in_batch_job()
+
     def _on_messages(self, messages: list[Any]) -> None:
         if not self._greeted and messages and type(messages[0]) is Greeting:
             del messages[0]
             self._greeted = True
             self._listener.on_greeting()
-        self._listener.on_messages(messages)
+        self._direct.hear(messages)
 
     def _on_closed(self, error: WireError | None) -> None:
         assert self._agent is not None
         agent, self._agent = self._agent, None
+        self._direct.hand_over()
         if error is not None:
             agent.kill()
         end = agent.wait(self._settings.close_timeout)

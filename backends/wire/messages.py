@@ -148,6 +148,23 @@ class ReleasePort(NamedTuple):
     launch_id: int
 
 
+class OpenDirect(NamedTuple):
+    """Lend an idle worker to the application: see `direct.py`. The agent passes this on to the worker."""
+
+    socket: Any
+    """A `Blob`."""
+    like: StartRank
+    """All the calls are like this one, but for their ids and arguments."""
+
+
+class EndDirect(NamedTuple):
+    """The application has shut the socket, and the worker is the agent's again."""
+
+    answered: int
+    """How many calls it has answered there."""
+    unanswered: StartRank | None
+
+
 class Leave(NamedTuple):
     """The host is being taken away. Answer with `JobSignalled`, ask each rank to stop, and start no other."""
 
@@ -187,6 +204,10 @@ class Greeting(NamedTuple):
 
 class JobSignalled(NamedTuple):
     """The batch job is being ended, which may be the true cause of any end that is reported after this."""
+
+
+class RecallDirect(NamedTuple):
+    """Answer with `EndDirect`, unless that is on its way."""
 
 
 class Returned(NamedTuple):

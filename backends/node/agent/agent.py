@@ -16,6 +16,7 @@ from callsheet._model.requests import Ping, Withdraw
 from callsheet._model.serving import CallsOf
 from callsheet.backends.node.agent.calls import ServiceCalls, not_started
 from callsheet.backends.node.agent.core_queue import CoreQueue
+from callsheet.backends.node.agent.direct import Lending
 from callsheet.backends.node.agent.gauges import Gauges
 from callsheet.backends.node.agent.job_end import JobEnd
 from callsheet.backends.node.agent.machine import Machine
@@ -29,11 +30,13 @@ from callsheet.backends.wire.frames import WireError
 from callsheet.backends.wire.messages import (
     AgentConfig,
     CloseService,
+    EndDirect,
     Gauge,
     Greeting,
     InspectRank,
     Leave,
     ModuleTexts,
+    OpenDirect,
     ReleasePort,
     ReservePort,
     SignalRank,
@@ -61,6 +64,7 @@ class Agent:
         self._pool = Pool(self._shared)
         self._waiting_list = WaitingList(self._shared, self._pool)
         self._core_queues: dict[Hashable, CoreQueue] = {}
+        self._lending = Lending(self._shared, self._pool, self._empty_queue_for)
         self._gauges = Gauges()
         self._ports = Ports(self._shared)
         self._job_end = JobEnd(self._shared, self._pool, self._core_queues)
@@ -107,6 +111,7 @@ class Agent:
     def _abort(self) -> None:
         self._serving = False
         with processes.one_scan():
+            self._lending.abort()
             for core_queue in list(self._core_queues.values()):
                 core_queue.abort()
 
@@ -147,10 +152,14 @@ class Agent:
                 )
                 return
             first = servers[key].start
+        self._empty_queue_for(first).add(first)
+
+    def _empty_queue_for(self, first: StartRank) -> CoreQueue:
+        key = first.core_queue
         core_queue = self._core_queues[key] = CoreQueue(
             self._shared, self._pool, self._waiting_list, partial(self._close_queue, key)
         )
-        core_queue.add(first)
+        return core_queue
 
     def _close_queue(self, key: Hashable) -> None:
         del self._core_queues[key]
@@ -183,6 +192,10 @@ class Agent:
                     calls.close(message)
             case ModuleTexts(edition, texts):
                 self._shared.texts.setdefault(edition, []).extend(texts)
+            case OpenDirect():
+                self._lending.begin(message)
+            case EndDirect():
+                self._lending.end(message)
             case Ping():
                 self._link.send(Alive(self._host))
             case Gauge():

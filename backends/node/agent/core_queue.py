@@ -36,6 +36,11 @@ class CoreQueue:
             self.advance_soon()
         self._waiting.append(start)
 
+    def adopt(self, worker: WorkerProcess) -> None:
+        """Begin with a worker that has been given the first rank directly."""
+        self._worker, worker.owner = worker, self
+        self.advance_soon()
+
     def signal(self, launch_id: int, number: int, stopping: bool) -> None:
         # First, so that the worker cannot move on to another task and have that one get the signal.
         self.withdraw_from_worker()

@@ -7,6 +7,7 @@ process has been reaped, so a worker that the pool has not called dead can be si
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from callsheet.backends.node.agent.process_tree import Orphans
 from callsheet.backends.node.agent.shared import Shared
@@ -38,14 +39,14 @@ class Pool:
 
     @property
     def workers(self) -> Iterator[WorkerProcess]:
-        """All that have not been released."""
-        return itertools.chain(self._living.values(), self._dead)
+        """All that have not been released, and are not lent to the application."""
+        return (each for each in itertools.chain(self._living.values(), self._dead) if not each.pause.is_on)
 
     @property
     def uses_spare(self) -> bool:
         return bool(self._from_spare)
 
-    def take_idle(self, start: StartRank, owner: Owner) -> WorkerProcess | None:
+    def take_idle(self, start: StartRank, owner: Owner | None) -> WorkerProcess | None:
         """Return the most recently used idle worker that suits the rank."""
         for worker in reversed(self._idle):
             if worker.suits(start):
@@ -98,7 +99,10 @@ class Pool:
             worker, _ = self._idle.popitem()
             self._making_room.add(worker)
             worker.retire()
-        return bool(self._making_room)
+        lent = [each for each in (*self._living.values(), *self._dead) if each.pause.is_on]
+        for worker in lent:
+            worker.pause.run_after(self._shared.on_room)
+        return bool(self._making_room or lent)
 
     def shut_down(self) -> None:
         """Let idle workers run their exit handlers, within the time for that."""
@@ -112,7 +116,7 @@ class Pool:
         self._idle.pop(worker, None)
         worker.kill()
 
-    def _hand_over(self, worker: WorkerProcess, owner: Owner) -> WorkerProcess:
+    def _hand_over(self, worker: WorkerProcess, owner: Owner | None) -> WorkerProcess:
         worker.owner = owner
         if (busy := len(self._living) - len(self._idle)) > self._most_busy:
             self._most_busy = busy
@@ -128,7 +132,10 @@ class Pool:
                 break
         dead, self._dead = self._dead, []
         for worker in dead:
-            if self._orphans.hold_up(worker.tree):
+            if worker.pause.is_on:
+                self._dead.append(worker)
+                worker.pause.run_after(partial(self._shared.reactor.defer, self._on_news_of_children))
+            elif self._orphans.hold_up(worker.tree):
                 self._dead.append(worker)
             else:
                 self._release(worker)
@@ -146,8 +153,12 @@ class Pool:
                 self.on_death(worker)
         for pid, number in stops.items():  # only now, since a stopped worker may be killed by its id
             if worker := self._living.get(pid):
-                worker.watch.on_continued() if number is None else worker.watch.on_stopped(number)
+                worker.pause.run_after(partial(self._note_stop, worker, number))
         return bool(deaths)
+
+    def _note_stop(self, worker: WorkerProcess, number: int | None) -> None:
+        if worker.pid in self._living:
+            worker.watch.on_continued() if number is None else worker.watch.on_stopped(number)
 
     def _release(self, worker: WorkerProcess) -> None:
         self._making_room.discard(worker)

@@ -6,9 +6,11 @@ grows, so this keeps how far it has heard, and passes on only what lies beyond.
 
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from callsheet._model.settings import Settings
+from callsheet.backends.node.agent.pause import Pause
 from callsheet.backends.node.worker.journal import JournalReader
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
@@ -43,8 +45,10 @@ class WorkerChannel:
         journal: int,
         listener: WorkerListener,
         drain_pipes: Callable[[], None],
+        pause: Pause,
     ) -> None:
-        self._channel = Channel(reactor, sock, settings.frame_bytes, self._on_messages, listener.on_closed)
+        self._channel = Channel(reactor, sock, settings.frame_bytes, self._on_messages, self._on_closed)
+        self._pause = pause
         self.send = self._channel.send
         self.send_all = self._channel.send_all
         self.stop_sending = self._channel.stop_sending
@@ -66,12 +70,25 @@ class WorkerChannel:
 
     def catch_up(self) -> None:
         """Hear all that the worker has sent or noted so far."""
+        if self._pause.is_on:
+            return
         self._channel.read_all()
         for report in self._journal.new_reports():
             self._hear(report)
         self._channel.read_all()  # it may have sent, and begun the journal anew, in between
 
+    def skip(self, answered: int) -> None:
+        """The worker has given so many ends to the application itself, and may have noted a start since."""
+        self._heard += answered
+        self._look_after_silence()
+
+    def _on_closed(self, error: WireError | None) -> None:
+        self._pause.run_after(partial(self._listener.on_closed, error))
+
     def _on_messages(self, messages: list[Any]) -> None:
+        if self._pause.is_on:
+            self._pause.run_after(partial(self._on_messages, messages))
+            return
         for message in messages:
             if type(message) is Report:
                 self._hear(message)
@@ -80,6 +97,9 @@ class WorkerChannel:
                 self.send(PipesDrained())
             else:
                 self._listener.on_request(message)
+        self._look_after_silence()
+
+    def _look_after_silence(self) -> None:
         self._last_read = self._reactor.now()
         if not self._look_due:
             self._look_due = True

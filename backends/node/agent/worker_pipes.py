@@ -10,6 +10,7 @@ wait. Results travel by another way, and are not held up.
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from callsheet.backends.node.agent.pause import Pause
 from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.system.pipes import read_available, unread_bytes
 
@@ -22,6 +23,7 @@ class WorkerPipes:
         catch_up: Callable[[], None],
         before_reading: Callable[[], None],
         is_serving: Callable[[], bool],
+        pause: Pause,
     ) -> None:
         """`readers` takes the data of each descriptor. `catch_up` hears all that the worker has said."""
         self._shared = shared
@@ -29,6 +31,7 @@ class WorkerPipes:
         self._catch_up = catch_up
         self._before_reading = before_reading
         self._is_serving = is_serving
+        self._pause = pause
         self._watch()
 
     def drain(self) -> None:
@@ -47,7 +50,10 @@ class WorkerPipes:
 
     def _on_readable(self, fd: int) -> None:
         shared = self._shared
-        if shared.is_behind:
+        if self._pause.is_on:
+            shared.reactor.unwatch(fd)
+            self._pause.run_after(self._watch)
+        elif shared.is_behind:
             shared.reactor.unwatch(fd)
             shared.paused.add(self._watch)
         elif unread_bytes(fd):

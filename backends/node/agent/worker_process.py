@@ -40,6 +40,7 @@ from callsheet._model.serving import CallsOf
 from callsheet._model.settings import KIB
 from callsheet.backends.node.agent.calls import ServiceCalls
 from callsheet.backends.node.agent.memory.worker import WorkerMemory
+from callsheet.backends.node.agent.pause import Pause
 from callsheet.backends.node.agent.probe_reader import ProbeReader
 from callsheet.backends.node.agent.process_tree import ProcessTree
 from callsheet.backends.node.agent.run_watch import RunWatch
@@ -63,6 +64,7 @@ from callsheet.backends.wire.messages import (
     CatchUp,
     Finished,
     ModuleTexts,
+    OpenDirect,
     OpenLine,
     PipesDrained,
     Returned,
@@ -151,10 +153,18 @@ class WorkerProcess:
             fds.answers: self._on_answers,
             fds.faults: self._probe.add_dump,
         }
-        self._channel = WorkerChannel(reactor, settings, sock, fds.journal, self, lambda: self._pipes.drain())
+        self.pause = Pause()
+        self._channel = WorkerChannel(
+            reactor, settings, sock, fds.journal, self, lambda: self._pipes.drain(), self.pause
+        )
         self._run = RunWatch(shared, fds.journal, self._channel.catch_up)
         self._pipes: WorkerPipes = WorkerPipes(
-            shared, readers, self._channel.catch_up, self._run.end_with_this_item, self._keeps_pipes
+            shared,
+            readers,
+            self._channel.catch_up,
+            self._run.end_with_this_item,
+            self._keeps_pipes,
+            self.pause,
         )
 
     # For its core queue
@@ -241,6 +251,23 @@ class WorkerProcess:
     def send_on_line(self, message: object) -> None:
         if self._line is not None:
             self._line.send(message)
+
+    # For the direct path
+
+    def lend(self, message: OpenDirect, recall: Callable[[], None]) -> None:
+        self.give([message])
+        self.pause.begin(recall)
+
+    def take_back(self, answered: int, start: StartRank | None) -> None:
+        """`start` is a rank that it has read, and not answered."""
+        if start is not None:
+            self._ranks.append(start)
+            self._shared.on_work(False)
+            if self.watch.next_look is None and self._death is None:
+                self.watch.expect_start()
+        self._channel.skip(answered)
+        self.pause.end()
+        self._channel.catch_up()
 
     # For a service's calls
 
@@ -331,7 +358,7 @@ class WorkerProcess:
     @property
     def left_nothing(self) -> bool:
         """Whether it surely has no orphans. One that exits of its own accord says so with status 0."""
-        by_itself = self._activity is Activity.FINISHED or not self._ranks
+        by_itself = self._activity is Activity.FINISHED or not (self._ranks or self.pause.is_on)
         return by_itself and self._death is not None and self._death.exit_code == 0
 
     def retire(self) -> None:

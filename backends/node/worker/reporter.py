@@ -72,6 +72,16 @@ class Reporter:
         self._unsent.append(finished)
         self.phase = NOT_BEGUN
 
+    def begin_directly(self, sent_at: float) -> None:
+        """The agent may be told of this rank at any time after that, and then looks in the journal."""
+        self._send_by = sent_at + self._batch_seconds
+
+    def finish_directly(self) -> None:
+        """The application has the current rank's end, and tells the agent how many such there were."""
+        self._sent += 1
+        self._journal.end = 0
+        self.phase = NOT_BEGUN
+
     def say_before_end(self, request: object) -> None:
         """Have the next frame begin with a request of the current rank, whose start has been sent."""
         self._last_words.append(request)

@@ -35,12 +35,13 @@ from callsheet.backends.node.worker.run_log import RunLog
 from callsheet.backends.node.worker.setup import ResolvedSetup, setup_resolver
 from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.system import linux, processes
-from callsheet.backends.wire import parcels
+from callsheet.backends.wire import direct, parcels
 from callsheet.backends.wire.frames import Receiver
 from callsheet.backends.wire.messages import (
     STARTED,
     DrainPipes,
     ModuleTexts,
+    OpenDirect,
     PipesDrained,
     StartRank,
 )
@@ -107,7 +108,7 @@ class Worker:
         sock = self._socket = socket.socket(fileno=descriptors.channel)
         sock.setblocking(True)
         self._receiver = Receiver(sock, settings.frame_bytes)
-        self._incoming = _poller(descriptors.channel)
+        self._incoming = self._from_agent = _poller(descriptors.channel)
         self._unread = _poller(
             descriptors.unread_stdout,
             descriptors.unread_stderr,
@@ -152,14 +153,41 @@ class Worker:
                     self._reporter.send()
                     self._listen()
                 start = self._queue.popleft()
-                if self._tickets.claim_next() and not self._run(start):
+                if type(start) is OpenDirect:
+                    fit = self._serve_directly(start)
+                else:
+                    fit = not self._tickets.claim_next() or self._run(start)
+                if not fit:
                     self._reporter.send()
                     return
                 del start  # a large argument is not kept while waiting for the next
         except (EOFError, ConnectionError):
             return  # the agent has no more use for this worker
 
-    def _run(self, start: StartRank) -> bool:
+    def _serve_directly(self, opening: OpenDirect) -> bool:
+        """Take calls from the application (`wire/direct.py`) for as long as it can be given their ends."""
+        if (fd := opening.socket.give_up_descriptor()) is None:
+            return True  # no descriptor was to spare, and the application will hand its call to the agent
+        _, core_queue, setup, work, _, inputs, _, number, files = opening.like
+        reporter = self._reporter
+        with direct.opened(fd) as sock:
+            self._incoming, frames, fit = _poller(sock.fileno()), reporter.frames_sent, True
+            while fit and reporter.frames_sent == frames:
+                self._wait_for_input()
+                try:
+                    row = direct.receive(sock)
+                except EOFError:
+                    break
+                if row is not None:
+                    launch_id, task_id, arguments, sent_at = row
+                    reporter.begin_directly(sent_at)
+                    start = (launch_id, core_queue, setup, work, arguments, inputs, task_id, number, files)
+                    fit = self._run(make(StartRank, start), sock)
+                    reporter.flush()
+        self._incoming = self._from_agent
+        return fit
+
+    def _run(self, start: StartRank, application: socket.socket | None = None) -> bool:
         """Run one rank, and return whether the worker is fit for another."""
         runner, reporter, work = self._runner, self._reporter, start.work
         if start.setup is not self._pickled_setup:
@@ -172,6 +200,7 @@ class Worker:
         like_the_last = self._brief_work is not None if self._runs_programs else work == self._brief_work
         is_run = type(start.arguments) is Run
         repeated, reporter.expects_brief = like_the_last, like_the_last and not is_run
+        frames = reporter.frames_sent
         if not repeated and not self._begin_streak(start):
             return False  # the agent gives this rank, which has not started, to another worker
 
@@ -188,6 +217,11 @@ class Worker:
             fit = fit and not self._meter.hides_peaks
         if fit and self._unread.poll(0):
             self._wait_until_drained()
+        if application is not None and fit and not failed and reporter.frames_sent == frames:
+            is_small = type(payload) is bytes and len(payload) <= direct.MOST_BYTES
+            if is_small and direct.send(application, (start.launch_id, seconds, payload, None, 0)):
+                reporter.finish_directly()
+                return True
         finished = (
             seconds,
             ended,
@@ -253,6 +287,7 @@ class Worker:
     def _wait_until_drained(self) -> None:
         """Nothing in a pipe says which rank wrote it, so the agent must empty them before the next."""
         self._reporter.send(DrainPipes())
+        self._incoming = self._from_agent
         while not self._listen():
             pass
 
@@ -268,7 +303,7 @@ class Worker:
             elif type(message) is ModuleTexts:
                 self._runner.add_texts(message.texts)
                 self._brief_work = None  # so that the next rank is asked whether it suits
-            else:  # it is for a service, which has taken over the queue
+            else:  # it opens the direct path, or is for a service, which has taken over the queue
                 self._queue.append(message)
         return drained
 

@@ -149,6 +149,8 @@ class Settings:
     """The least time between two notes in a record of the tasks' memory. In a long run it is longer."""
     elastic_jobs: int = 256
     """What joblib's `n_jobs=-1` stands for at least, on a cluster that grows."""
+    calls_before_direct: int = 8
+    """Brief calls of one function, one at a time, after which further ones go straight to their worker."""
     # A new setting goes last, since a stored `Settings` has its values by position.
 
     def __post_init__(self) -> None:

@@ -63,7 +63,7 @@ class _Window:
         self._more_items = 0  # which those have
         self._news: deque[SpawnedRun] = deque()
         self._spawning, self._takes_runs = runs, True
-        self._length = None if runs is None else RunLength(engine)
+        self._length = None if runs is None else RunLength(runs, engine)
         self._plan: Plan | None = None
         self._last_arguments: object = None  # so that hosts keep what the items share while none is running
         self.exhausted = False

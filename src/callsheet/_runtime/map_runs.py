@@ -33,6 +33,9 @@ _ITEMS_PER_LOOK = 16  # at the clock, while a source is read
 class Spawning(Protocol):
     """How one map's items become tasks, other than one by one."""
 
+    def is_observed(self) -> bool:
+        """Whether anything wants to hear of each item."""
+
     def pickled(self, item: object) -> bytes | None:
         """Return its arguments, or None if it needs a task of its own."""
 
@@ -50,6 +53,10 @@ class FunctionSpawning:
         self._arguments = ready().snapshots.arguments
         self._most_bytes = ready().engine.settings.send_ahead_bytes // 2
         self._classes = dict.fromkeys(function.classes)  # to which the values may refer
+
+    def is_observed(self) -> bool:
+        observers = self._ready().engine.observers
+        return bool(observers.on_spawned or observers.on_changed or observers.on_wrote)
 
     def pickled(self, item: object) -> bytes | None:
         try:
@@ -126,8 +133,8 @@ class SpawnedRun:
 class RunLength:
     """It grows while items are brief and do nothing but return, and falls as soon as they do more."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, spawning: Spawning, engine: Engine) -> None:
+        self._spawning, self._engine = spawning, engine
         self._seconds = self._items = 0.0
         self._proven = 0
 
@@ -142,8 +149,7 @@ class RunLength:
 
     def now(self, window: int) -> int:
         engine = self._engine
-        observers = engine.observers
-        if not self._proven or observers.on_spawned or observers.on_changed or observers.on_wrote:
+        if not self._proven or self._spawning.is_observed():
             return 1
         seconds = engine.settings.batch_seconds * _SHARE_OF_ITS_TIME
         by_time = seconds * self._items / self._seconds if self._seconds else MOST_ITEMS

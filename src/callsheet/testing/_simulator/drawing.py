@@ -20,7 +20,7 @@ from callsheet._model.settings import GIB
 from callsheet._model.tasks import Command, Description, Task
 from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES
 from callsheet.testing._simulator.rules.refusals import is_refused, is_short_of_resources
-from callsheet.testing._simulator.scenario import FEATURES, USUAL_SETTINGS, WAYS_TO_SUBMIT, Scenario
+from callsheet.testing._simulator.scenario import FEATURES, IN_RUNS, USUAL_SETTINGS, Scenario
 from callsheet.testing._simulator.schedules import SEEDS
 
 _NAMES = "abcdefghijkl"
@@ -112,6 +112,7 @@ _TOGETHER = (
     *("commands, files", "servers, timeouts"),
 )
 _SHARE_OF_OTHERS = 0.3
+_ODDS_OF_A_FAST_PATH = 0.04
 _NEED_AGENTS = {"objects", "servers", "children", "generators", "elastic", "agent"}
 # The features of a user's backend that each needs.
 _NEEDS = {
@@ -148,9 +149,11 @@ def scenario_from(
     seed: bytes, backend: BackendLimits | None = None, has_own_submitter: bool = False
 ) -> Scenario:
     random = Random(b"scenario" + seed)
+    if backend is None and not has_own_submitter and random.random() < _ODDS_OF_A_FAST_PATH:
+        return _on_a_fast_path(random)
     used = _features(random, backend)
     drawing = _Drawing(random, used, _hosts(random, used, backend), backend)
-    ways = [way for way in (*WAYS_TO_SUBMIT[1:], "executor") if not (has_own_submitter and way == "executor")]
+    ways = ["map", "unordered map", "map of handles", *["executor"] * (0 if has_own_submitter else 2)]
     count = random.choice([1, 2, 3, 4, 5, 6, 7, 8, 8]) + bool(used & _NEED_AGENTS)
     for name in _NAMES if "crowd" in used else _NAMES[:count]:
         drawing.add(name)
@@ -175,6 +178,21 @@ def scenario_from(
         max_workers=max(most_cores, 1) if "most workers" in used else None,
         stored=[name for name in drawing.keyed if random.random() < 0.6] if "keys" in used else None,
     )
+
+
+def _on_a_fast_path(random: Random) -> Scenario:
+    """Runs and the direct path are only for plain tasks, and only once some have been brief."""
+    hosts, features = [Host("n1", random.randint(1, 2))], [*FEATURES, "agent"]
+    if random.random() < 0.5:
+        items = [Task(print, name=name) for name in _NAMES]
+        return Scenario(items, hosts, features=features, through=random.choice(IN_RUNS))
+    names, settings = _NAMES[:5], replace(USUAL_SETTINGS, calls_before_direct=1)
+    tasks = [
+        Task(print, name=name, after=[*names[:at][-1:]] * (random.random() < 0.9))
+        for at, name in enumerate(names)
+    ]
+    generators = {names[-1]: 2} if random.random() < 0.3 else None
+    return Scenario(tasks, hosts, features=features, settings=settings, items=generators)
 
 
 def _features(random: Random, backend: BackendLimits | None) -> set[str]:

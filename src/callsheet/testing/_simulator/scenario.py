@@ -11,7 +11,7 @@ from typing import Any
 
 from callsheet._model import checks
 from callsheet._model.memory import Size
-from callsheet._model.options import Ranks, Retry, check_resources
+from callsheet._model.options import NO_OPTIONS, Ranks, Retry, check_resources
 from callsheet._model.resources import Host, cores_of
 from callsheet._model.service import Service
 from callsheet._model.settings import Settings
@@ -40,7 +40,8 @@ FAULTS = (
     "backend_error",
 )
 FEATURES = ("lanes", "ping", "stacks")
-WAYS_TO_SUBMIT = ("spawn", "map", "unordered map", "map of handles", "executor")
+IN_RUNS = ("map in runs", "unordered map in runs")
+WAYS_TO_SUBMIT = ("spawn", "map", "unordered map", "map of handles", "executor", *IN_RUNS)
 # A host that never returns, or a reader that never reads, is given up after a few timers, for short stories.
 USUAL_SETTINGS = Settings(start_timeout=20.0, stream_idle_seconds=2.5)
 
@@ -114,6 +115,8 @@ class Scenario:
             )
         if self.through != "spawn" and any(part.job.plan.service for part in self._parts.values()):
             raise ValueError(f"A service is spawned by itself, and not through {self.through!r}.")
+        if self.through in IN_RUNS:
+            self._check_for_runs()
         if self.max_workers is not None:
             if "elastic" not in self.features:
                 raise ValueError(
@@ -127,6 +130,14 @@ class Scenario:
         for name in self.stored or ():
             if name not in self._parts or self._parts[name].job.options.key is None:
                 raise ValueError(f"stored names {name!r}, which is no task of the scenario that has a key.")
+
+    def _check_for_runs(self) -> None:
+        if "agent" not in self.features:
+            raise ValueError(f'{self.through!r} needs the feature "agent", whose workers carry runs out.')
+        for name, part in self._parts.items():
+            job = part.job
+            if job.options is not NO_OPTIONS or job.plan.program or part.after or part.parent or part.items:
+                raise ValueError(f'Only plain functions without options go in runs, and "{name}" is none.')
 
     def _check_for_agent(self) -> None:
         if "elastic" in self.features:

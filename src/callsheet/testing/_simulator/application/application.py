@@ -16,6 +16,7 @@ from callsheet._model import inside
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.requests import Answer, Job, Launch, Lineage
+from callsheet._model.runs import ItemsDone, Run
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.services import finish_tasks_then_services
 from callsheet._runtime.waiters import Listener, Waiters
@@ -36,6 +37,7 @@ from callsheet.testing._simulator.application.executing import Executing
 from callsheet.testing._simulator.application.mapping import MapReading
 from callsheet.testing._simulator.application.readers import Reader
 from callsheet.testing._simulator.application.record import Record
+from callsheet.testing._simulator.application.runs import RunReading
 from callsheet.testing._simulator.application.submitting import Spawning
 from callsheet.testing._simulator.clusters.base import BRIEF
 from callsheet.testing._simulator.failing_hooks import FailingObserver
@@ -123,6 +125,8 @@ class Application(Actor):
         common = names, spawn, lambda: len(self.tasks) + 1
         if way == "executor":
             return Executing(*common, self.engine)
+        if way.endswith("in runs"):
+            return RunReading(self._spawn_run, *common, self.engine, way)
         return Spawning(*common) if way == "spawn" else MapReading(*common, self.engine, way)
 
     def close(self) -> None:
@@ -260,6 +264,10 @@ class Application(Actor):
 
     # Spawning, for itself and for tasks
 
+    def _spawn_run(self, name: str, run: Run, on_end: Listener) -> Handle[Any]:
+        part = self._scenario._parts[name]
+        return self._spawn(part._replace(job=part.job._replace(arguments=run)), None, on_end)
+
     def _spawn(self, part: Part, origin: Origin | None, on_end: Listener | None = None) -> Handle[Any]:
         job = part.job._replace(id=len(self.tasks) + 1)
         if origin is not None:
@@ -321,7 +329,14 @@ class Application(Actor):
             and (launch is None or self.origins[task.id].launch.attempt == launch.attempt)
         )
 
-    def requested(self, task: TaskDetails, launch: Launch, rank: int, request: inside.Request) -> None:
+    def requested(
+        self, task: TaskDetails, launch: Launch, rank: int, request: inside.Request | ItemsDone
+    ) -> None:
+        if isinstance(request, ItemsDone):
+            if task.owner._on_end.done is not None:
+                raise Broken("A run says which item ended it", f"{task.name} says so twice")
+            task.owner._on_end.note(request, launch.slots[rank].host)
+            return
         origin = Origin(launch, rank, request.number)
         if isinstance(request, inside.SpawnTask):
             if isinstance(task, CallActor) and task.service.state.terminal:

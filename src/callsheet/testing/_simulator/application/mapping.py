@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from callsheet._engine.engine import Engine
+from callsheet._runtime import map_runs
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.map import Mapping
 from callsheet._runtime.waiters import Listener
@@ -19,10 +20,16 @@ class MapReading(Spawning):
         self, names: list[str], spawn: Spawn, next_id: Callable[[], int], engine: SimulatedEngine, way: str
     ) -> None:
         super().__init__(names, spawn, next_id)
-        self._is_ordered, self._gives_handles = way != "unordered map", way == "map of handles"
+        self._is_ordered, self._gives_handles = not way.startswith("unordered"), way == "map of handles"
         self._most_held = max(2 * engine.usable_cores(), engine.settings.map_window)
         self._mapping: Mapping[Any] | None = Mapping(
-            self._spawn_item, list(names), self._is_ordered, self._gives_handles, cast(Engine, engine), None
+            self._spawn_item,
+            list(names),
+            self._is_ordered,
+            self._gives_handles,
+            cast(Engine, engine),
+            None,
+            self._sharing(),
         )
         self._handles: list[Handle[Any]] = []
         self._read: list[object] = []
@@ -62,7 +69,7 @@ class MapReading(Spawning):
 
     def check(self, at_rest: bool) -> None:
         handles = self._handles
-        if len(handles) - len(self._read) > self._most_held:
+        if self._count_of_items() - len(self._read) > self._most_held:
             raise Broken("A map reads its source no further than its window", f"it has {len(handles)} items")
         is_closed = self._is_over and not self._was_dropped
         if is_closed and (live := [each.name for each in handles if not each.state.terminal]):
@@ -72,7 +79,7 @@ class MapReading(Spawning):
         if (
             self._is_over
             and not (self._was_given_up or self._error)
-            and (self.unspawned or len(self._read) < len(handles))
+            and (self.unspawned or len(self._read) < self._count_of_items())
         ):
             raise Broken("A map yields every item", f"it ended after {len(self._read)}")
 
@@ -80,6 +87,17 @@ class MapReading(Spawning):
         if self._routine is not None:
             self._routine.close()
         self._mapping = None
+
+    def _sharing(self) -> map_runs.Spawning | None:
+        return None
+
+    def _count_of_items(self) -> int:
+        """Return how many it has read from its source."""
+        return len(self._handles)
+
+    def _has_failed_in_turn(self) -> bool:
+        unread = self._handles[len(self._read) :][:1] if self._is_ordered else self._handles
+        return any(each.state is not State.DONE for each in unread)
 
     def _spawn_item(self, name: str, on_end: Listener) -> Handle[Any]:
         if self._is_over or name != self.unspawned.pop(0):
@@ -97,8 +115,7 @@ class MapReading(Spawning):
             raise
         except Exception as error:
             self._error, self._is_over = error.with_traceback(None), True
-            unread = self._handles[len(self._read) :][:1] if self._is_ordered else self._handles
-            if self._gives_handles or all(each.state is State.DONE for each in unread):
+            if self._gives_handles or not self._has_failed_in_turn():
                 raise Broken("A map raises an item's failure in its turn", f"it raised {error!r}") from error
 
     async def _close(self) -> None:

@@ -25,6 +25,7 @@ from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescri
 from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.messages import AgentConfig
+from callsheet.backends.wire.payloads import Blob
 from callsheet.testing._simulator.clusters import contract
 from callsheet.testing._simulator.clusters.base import OUT_OF_MEMORY, RAISED, Cluster, act, host_act, stop_key
 from callsheet.testing._simulator.clusters.machine import (
@@ -61,6 +62,9 @@ class _Transport(LocalTransport):
     def _start_agent(self) -> AgentProcess:
         return cast(AgentProcess, self.start())
 
+    def _is_in_batch_job(self) -> bool:
+        return False
+
 
 class _Node:
     """One agent and all below it. To its transport it is the `AgentProcess`."""
@@ -84,7 +88,14 @@ class _Node:
         cluster.workers_made += 1
         process = self.table.add(FIRST_PID, f"worker {cluster.workers_made}")
         self.workers[process.pid] = SimulatedWorker(
-            descriptors, resolved, inheritance, process, self.table, cluster.rank, self.machine.turns.now
+            descriptors,
+            resolved,
+            inheritance,
+            process,
+            self.table,
+            cluster.rank,
+            self.machine.turns.now,
+            cluster.items_started,
         )
         return process
 
@@ -103,6 +114,9 @@ class _Node:
             for worker in self.workers.values():
                 worker.close()
             self.workers.clear()
+            if (lent := self._agent._lending.worker) is not None:
+                lent.close_descriptors()
+                self._agent._lending._workers_end = Blob(None, 0, ())
             self.machine.close()
             self._agent._link.close()
 
@@ -111,6 +125,8 @@ class AgentCluster(Cluster):
     def __init__(self, stage: SimulatedStage, scenario: Scenario) -> None:
         super().__init__(stage, scenario)
         self.workers_made = 0
+        self.items_started: set[str] = set()
+        self._transports: dict[str, _Transport] = {}
         self._signalled: set[int] = set()  # launch ids
         self._nodes: dict[str, _Node] = {}
         self._workers: dict[Rank, SimulatedWorker] = {}  # in which each rank or call has started
@@ -119,7 +135,9 @@ class AgentCluster(Cluster):
         self._backend = _Backend()
         self._backend._attach(stage.settings, stage.grace, reactor, cast(Address, self), self.tell)
         for host in stage.hosts:
-            transport = _Transport(host.name, reactor, stage.settings, stage.grace)
+            transport = self._transports[host.name] = _Transport(
+                host.name, reactor, stage.settings, stage.grace
+            )
             transport.start = partial(self._start_node, host)
             self._backend._connect(host.name, transport, start_attempts=1, offer_early=len(stage.hosts) == 1)
 
@@ -135,6 +153,8 @@ class AgentCluster(Cluster):
         for node in self._nodes.values():
             node.close()
             node.socket.close()
+            if (sock := self._transports[node.host]._direct._socket) is not None:
+                sock.close()
 
     def _leftovers(self) -> list[object]:
         """What a process that cannot be killed holds up stays, and so does what was lost with a host."""
@@ -206,6 +226,9 @@ class AgentCluster(Cluster):
             if node.socket.fileno() in readable:
                 read = self._reactor.readers[node.socket.fileno()]
                 moves[Turn("the application", f"hears {host}", "link")] = _Move(read)
+            if (sock := self._transports[host]._direct._socket) and sock.fileno() in readable:
+                read = self._reactor.readers[sock.fileno()]
+                moves[Turn("the application", f"hears a worker on {host}", "direct")] = _Move(read)
             if self.health[host] == "up":
                 moves.update(self._moves_of_agent(node))
                 moves.update(self._moves_of_processes(node, with_faults))
@@ -263,7 +286,9 @@ class AgentCluster(Cluster):
         self._moves(with_faults=not turn.kind)[turn].do()
 
     def on_agent_timer(self, timer: AgentTimer) -> None:
-        if self.health[timer.host] == "up":
+        if not timer.host:  # it is the application's
+            self._reactor.fire(timer)
+        elif self.health[timer.host] == "up":
             self._nodes[timer.host].machine.turns.fire(timer)
 
     def on_host_act(self, done: HostAct) -> None:

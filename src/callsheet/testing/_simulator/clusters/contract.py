@@ -81,6 +81,15 @@ def check_start(rank: Rank, earlier: list[Rank]) -> None:
             raise Broken("One caller's calls start in order", f"{rank} starts after {other}")
 
 
+def check_item(rank: Rank, name: str, started: set[str]) -> None:
+    if name in started:
+        raise Broken("No task runs twice without a retry", f"the item {name} starts again")
+    if rank.item and (rank.written or rank.complained or rank.exit_code or rank.remains):
+        raise Broken("An item finds no trace of the one before", f"{name} follows {rank.item}")
+    if rank.item and (rank.signal or rank.forwarded):
+        raise Broken("Nothing starts once it has been stopped", f"the item {name} does")
+
+
 def _follows(later: Job, call: Job) -> bool:
     """Whether it is a later call by the same caller on the same service. A retry has had its turn."""
     has_same_caller = (later.lineage and later.lineage.parent) == (call.lineage and call.lineage.parent)

@@ -73,6 +73,8 @@ class Rank:
     """Among what it wrote to each stream, or to the file that takes its place."""
     in_files: dict[facts.StreamName, str] = field(default_factory=dict)
     took_a_while: bool = False
+    item: str = ""
+    """In a run, the one that started last."""
     forwarded: bool = False
     """Whether a signal that the application passed on has reached it."""
     exit_code: int | None = None
@@ -115,7 +117,7 @@ class Rank:
     @property
     def value(self) -> list[str]:
         """It can be changed, as the application's values can."""
-        return [f"value of {self}"]
+        return value_of(self.item or str(self))
 
     @property
     def stack(self) -> str:
@@ -171,3 +173,7 @@ def label(launch: Launch, rank: int | None = None) -> str:
         return f"look at files {-job.id}"
     name = job.name if job.attempt == 1 else f"{job.name}#{job.attempt}"
     return name if rank is None or launch.size is None else f"{name}[{rank}]"
+
+
+def value_of(name: str) -> list[str]:
+    return [f"value of {name}"]

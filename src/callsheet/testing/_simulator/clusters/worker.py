@@ -12,9 +12,11 @@ from signal import SIGTERM
 from typing import Any
 
 from callsheet._model import facts
+from callsheet._model.runs import Run
 from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.outcome import Outcome
+from callsheet.backends.node.worker.run_log import RunLog
 from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.node.worker.worker import Worker
@@ -34,6 +36,17 @@ class _Tickets(TicketHolder):
         return super().claim_next()
 
 
+class _RunLog(RunLog):
+    def go_on(self, launch_id: int, done: int, value: bytes, now: Callable[[], float], until: float) -> bool:
+        def look_at_the_clock() -> float:
+            assert current.strand is not None
+            time = now()
+            current.strand.pause()
+            return time
+
+        return super().go_on(launch_id, done, value, look_at_the_clock, until)
+
+
 class SimulatedWorker(Worker):
     """It is its own runner."""
 
@@ -46,12 +59,14 @@ class SimulatedWorker(Worker):
         table: ProcessTable,
         find_rank: Callable[[int, int], Rank],
         now: Callable[[], float],
+        items_started: set[str],
     ) -> None:
         self._now = now
         self._fds = descriptors = WorkerDescriptors(*map(os.dup, descriptors))  # as a fork would have them
         super().__init__(descriptors, resolved, inheritance)
         self._garbage = None
-        self._tickets = _Tickets(descriptors.tickets)
+        self._tickets, self._run_log = _Tickets(descriptors.tickets), _RunLog(descriptors.journal)
+        self._items_started = items_started
         self.process, self._table, self._find_rank = process, table, find_rank
         self._settings = inheritance.settings
         self.strand = Strand(self.work)
@@ -98,12 +113,23 @@ class SimulatedWorker(Worker):
         self.is_new = False
         if resolved.setup.is_program:
             self._reporter.enter(wire.CLAIMED)
-        self.claimed = self._find_rank(start.launch_id, resolved.setup.slot.rank)
+        rank = self._find_rank(start.launch_id, resolved.setup.slot.rank)
+        if rank.item:
+            self._start_item(rank, start.arguments.decode())
+            rank.alive, rank.exit_code = True, None
+            self.rank = self.process.rank = rank
+        else:
+            self.claimed = rank
         if resolved.setup.is_program:
             self.unsafe = self.claimed
         outcome: Outcome = self.strand.pause(until=lambda: False)
         self.strand.pause()  # it has ended, and nobody has been told
         return outcome
+
+    def _start_item(self, rank: Rank, name: str) -> None:
+        contract.check_item(rank, name, self._items_started)
+        self._items_started.add(name)
+        rank.item = name
 
     def _wait_for_input(self) -> None:
         if current.strand is self.strand:
@@ -151,6 +177,8 @@ class SimulatedWorker(Worker):
             self._reporter.enter(wire.SERVING)
             return
         self.rank = self.unsafe = rank
+        if type(rank.launch.job.arguments) is Run:
+            self._start_item(rank, rank.launch.job.name)
         if rank.launch.program is None:
             self._reporter.enter(wire.STARTED)
             self.process.rank = rank
