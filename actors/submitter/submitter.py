@@ -163,6 +163,8 @@ class Submitter(Actor):
         self._typical_seconds: float | None = None
         self._least_urgent_sent_ahead = -math.inf
         """The greatest `order` of a job that may be waiting in a core queue."""
+        self._reordering: dict[int, str] = {}
+        """The core queues, with their hosts, that have yet to give their jobs back for a more urgent one."""
 
     def _leftovers(self) -> list[object]:
         held_by_quarantined = {launch.core_queue for launch in self._losses.quarantined.values()}
@@ -174,7 +176,7 @@ class Submitter(Actor):
         launch_ids |= holders - self._losses.quarantined.keys()
         in_use = [] if self._launches else [*self._bookings.hosts_in_use(), *+self._bookings.counted.taken]
         waiting = [*self._waiting.queues, *self._waiting.parked, *self._blocked.held_up]
-        return [*waiting, *self._where, *launch_ids, *core_queue_ids, *in_use]
+        return [*waiting, *self._where, *launch_ids, *core_queue_ids, *in_use, *self._reordering]
 
     def on_job(self, job: Job) -> None:
         if (task := job.id) < 0:
@@ -214,6 +216,8 @@ class Submitter(Actor):
             self._least_urgent_sent_ahead = -math.inf
             for core_queue in self._bookings.backed_up.values():
                 self._withdraw(core_queue)
+                if self._bookings.is_up(core_queue.host):
+                    self._reordering[core_queue.id] = core_queue.host
         if not self._pass_due:
             self._request_pass()
 
@@ -282,6 +286,8 @@ class Submitter(Actor):
                 self.on_job(launch.job)  # its task id gives it its old place in the order
         if message.core_queue is None:
             return
+        if self._reordering.pop(message.core_queue, None):
+            self._request_pass()
         # A core queue that this has emptied is gone already. Any other may take tasks again.
         if core_queue := self._bookings.core_queues.get(message.core_queue):
             core_queue.withdrawing = False
@@ -303,6 +309,7 @@ class Submitter(Actor):
 
     def on_host_lost(self, message: HostLost) -> None:
         self._bookings.set_host_up(message.host, False)
+        self._reordering = {key: host for key, host in self._reordering.items() if host != message.host}
         if not message.returning:
             self._losses.hosts[message.host] = message.reason
             self._note_loss()
@@ -382,7 +389,8 @@ class Submitter(Actor):
         if self._holders.services or self._loans.lenders or blocked.has_any:
             for queue, verdict in blocked.review():
                 self._drop_all(queue, verdict)
-        window = self._window()
+        # Jobs that are still on their way back may be more urgent, and would undo any sending ahead again.
+        window = 1 if self._reordering else self._window()
         last_launch_of_pass = self._last_launch_id + _LAUNCHES_PER_PASS
         reservations = self._reservations
         claimed = reservations.claimed

@@ -207,11 +207,24 @@ def test_groups_take_turns_on_the_cores_that_a_waiting_job_cannot_use():
 
 
 def test_group_keeps_its_place_in_the_turns_while_a_service_holds_it_up():
-    tasks = [Service(object, name="a"), task("d"), task("c")]
+    tasks = [task("a"), Service(object, name="e"), task("d"), task("c")]
     story = """
-        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
-        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts
-        app spawns d; tasks -> submitter: Job(d); submitter -> submitter: Schedule(); a segfaults
-        backend -> monitor: Exited(a, code -11); app spawns c; tasks -> submitter: Job(c)
+        app spawns a; app spawns e; app spawns d; app spawns c
+        tasks -> submitter: Job(c); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a starts; a returns
+        backend -> monitor: Exited(a, code 0); monitor -> submitter: Released(a)
+        submitter -> submitter: Schedule(); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(e); monitor -> backend: Launch(e); e starts; e segfaults
     """
-    assert endings(Scenario(tasks, [Host("n1", 1)]), story, submitter=FairShare) == "crashed DONE DONE"
+    assert endings(Scenario(tasks, [Host("n1", 1)]), story, submitter=FairShare) == "DONE crashed DONE DONE"
+
+
+def test_jobs_that_are_taken_back_for_a_more_urgent_one_come_to_rest():
+    tasks = [task("a"), task("b"), task("c"), task("d", priority=0.5), task("e", priority=1)]
+    story = """
+        app spawns a; app spawns b; app spawns c; app spawns d; app spawns e
+        tasks -> submitter: Job(c); submitter -> submitter: Schedule()
+        tasks -> submitter: Job(d); submitter -> submitter: Schedule()
+        submitter -> monitor: Withdraw(n1); monitor -> backend: Withdraw(n1)
+    """
+    assert endings(Scenario(tasks, [Host("n1", 1), Host("n2", 1)]), story) == "DONE DONE DONE DONE DONE"

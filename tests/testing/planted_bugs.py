@@ -287,7 +287,7 @@ BUGS = {
     "no SIGKILL": ("SIGKILL follows once", {"reaper": NeverKills, "faults": ["cancel", "ignored_sigterm"]}),
     "early timer": ("No timer fires early", {"reaper": HalvesTheGrace}),
     "late timer": ("Every limit is enforced in time", {"monitor": TimesOutLate, "scenario": RETRIED}),
-    "leak": ("Nothing is left in any actor's tables", {"reaper": NeverForgets}),
+    "leak": ("Nothing is left in any actor's tables", {"reaper": NeverForgets, "faults": ["cancel"]}),
     "returned call loses its place": (
         "One caller's calls start in order",
         {"tasks": ReturnsCallsReversed, "scenario": CALLED, "faults": ["slow"]},

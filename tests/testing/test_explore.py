@@ -281,3 +281,12 @@ def test_core_queues_of_a_dead_host_are_not_reviewed_for_ever():
         app shuts down
     """
     assert [handle.failure.kind for handle in replay(A_THEN_B, story).handles.values()] == ["lost", "lost"]
+
+
+def test_hook_that_fails_its_task_is_named_as_the_fault():
+    class ByKind(Submitter):
+        def group_of(self, job):
+            return job.name.split("/")[1]
+
+    with pytest.raises(Violation, match=r"^No hook raises.*ByKind.group_of.*IndexError"):
+        explore(submitter=ByKind)

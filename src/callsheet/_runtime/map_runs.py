@@ -4,6 +4,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol
 
@@ -25,13 +26,16 @@ from callsheet.actors.view import TaskDetails
 from callsheet.backends.node.worker.run_log import MOST_ITEMS
 
 _SHARE_OF_ITS_TIME = 0.6  # which a run is sized for, so that few are cut short
-_MEMORY = 0.75  # the weight that earlier runs keep in the typical duration
+_ITEMS_REMEMBERED = 64  # in the typical duration
 _RUNS_PER_CORE = 4  # which a map's window must have room for
 _ITEMS_PER_LOOK = 16  # at the clock, while a source is read
 
 
 class Spawning(Protocol):
     """How one map's items become tasks, other than one by one."""
+
+    least_streak: int
+    """How many items in a row must have done nothing but return, before the next share tasks."""
 
     def is_observed(self) -> bool:
         """Whether anything wants to hear of each item."""
@@ -46,11 +50,14 @@ class Spawning(Protocol):
 
 
 class FunctionSpawning:
+    least_streak = 16
+
     def __init__(self, ready: Callable[[], Spawner], prepared: Prepared, name: str) -> None:
         plan, function, _, _ = prepared
         assert isinstance(function, FunctionSnapshot)
         self._ready, self._plan, self._function, self._name = ready, plan, function, name
         self._arguments = ready().snapshots.arguments
+        self._is_settled = False
         self._most_bytes = ready().engine.settings.send_ahead_bytes // 2
         self._classes = dict.fromkeys(function.classes)  # to which the values may refer
 
@@ -63,13 +70,19 @@ class FunctionSpawning:
             arguments = self._arguments(self._function, (item,), None)
         except CannotTravel:
             return None  # its own task will fail with that
-        if isinstance(arguments, bytes):
-            return arguments
-        payload, packed, findings, classes = arguments
-        if findings.handles or findings.dragon_type or packed is not self._plan.function:
-            return None
-        self._classes.update(dict.fromkeys(classes))
-        return payload if isinstance(payload, bytes) and len(payload) <= self._most_bytes else None
+        payload: object = arguments
+        packed = self._function.packed
+        if not isinstance(arguments, bytes):
+            payload, packed, findings, classes = arguments
+            if findings.handles or findings.dragon_type:
+                return None
+            self._classes.update(dict.fromkeys(classes))
+        if packed is not self._plan.function:  # the item leads to further modules, which travel with the plan
+            if self._is_settled:
+                return None
+            self._plan = replace(self._plan, function=packed)
+        self._is_settled = True
+        return payload if type(payload) is bytes and len(payload) <= self._most_bytes else None
 
     def spawn(self, items: list[bytes], first_id: int | None, on_end: Listener) -> Handle[Any]:
         job = Job(first_id or next_ids(len(items)), self._name, self._plan, Run(items))
@@ -136,12 +149,13 @@ class RunLength:
     def __init__(self, spawning: Spawning, engine: Engine) -> None:
         self._spawning, self._engine = spawning, engine
         self._seconds = self._items = 0.0
-        self._proven = 0
+        self._streak = 0  # how many items in a row have done nothing but return
 
     def note(self, items: int, seconds: float, was_cut_short: bool) -> None:
-        self._seconds = self._seconds * _MEMORY + seconds
-        self._items = self._items * _MEMORY + items
-        self._proven = items // 2 if was_cut_short else max(self._proven, items)
+        kept = max(1 - items / _ITEMS_REMEMBERED, 0)
+        self._seconds = self._seconds * kept + seconds
+        self._items = self._items * kept + items
+        self._streak = 0 if was_cut_short else self._streak + items
 
     def note_single(self, task: Any) -> None:
         if task.began is not None and task.finished is not None:
@@ -149,12 +163,12 @@ class RunLength:
 
     def now(self, window: int) -> int:
         engine = self._engine
-        if not self._proven or self._spawning.is_observed():
+        if self._streak < self._spawning.least_streak or self._spawning.is_observed():
             return 1
         seconds = engine.settings.batch_seconds * _SHARE_OF_ITS_TIME
         by_time = seconds * self._items / self._seconds if self._seconds else MOST_ITEMS
         by_window = window // (_RUNS_PER_CORE * engine.usable_cores())
-        return max(1, int(min(by_time, by_window, 2 * self._proven, MOST_ITEMS)))
+        return max(1, int(min(by_time, by_window, self._streak, MOST_ITEMS)))
 
 
 def take_run(

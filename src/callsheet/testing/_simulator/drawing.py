@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
+from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -184,7 +185,7 @@ def _on_a_fast_path(random: Random) -> Scenario:
     """Runs and the direct path are only for plain tasks, and only once some have been brief."""
     hosts, features = [Host("n1", random.randint(1, 2))], [*FEATURES, "agent"]
     if random.random() < 0.5:
-        items = [Task(print, name=name) for name in _NAMES]
+        items = [Task(print, name=name) for name in ascii_lowercase[: 14 * hosts[0].cores - 2]]
         return Scenario(items, hosts, features=features, through=random.choice(IN_RUNS))
     names, settings = _NAMES[:5], replace(USUAL_SETTINGS, calls_before_direct=1)
     tasks = [

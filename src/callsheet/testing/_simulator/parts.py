@@ -83,12 +83,15 @@ def parts_of(
     return parts
 
 
-def sharing_plans(parts: dict[str, Part]) -> dict[str, Part]:
-    """Give like tasks one plan, as the items of a map have, since the submitter sends those ahead in runs."""
+def sharing_plans(parts: dict[str, Part], keeps_names: bool) -> dict[str, Part]:
+    """Give like tasks one plan, as in a runtime, since the submitter sends those ahead together.
+
+    The items of a map have no name among their options.
+    """
     plans: list[Plan] = []
     shared = {}
     for name, part in parts.items():
-        options = part.job.options._replace(name=None)
+        options = part.job.options if keeps_names else part.job.options._replace(name=None)
         plan = replace(part.job.plan, options=NO_OPTIONS if options == NO_OPTIONS else options)
         plans.append(next((each for each in plans if each == plan), plan))
         shared[name] = part._replace(job=part.job._replace(plan=plans[-1]))

@@ -97,7 +97,7 @@ class Scenario:
                 raise ValueError(f'An "{feature}" backend also has "lanes". Add it to features.')
         totals = check_resources("resources", {} if self.resources is None else self.resources)
         parts = parts_of(self.tasks, self.hosts, totals, self.calls, self.parents, self.items)
-        object.__setattr__(self, "_parts", parts if self.through == "spawn" else sharing_plans(parts))
+        object.__setattr__(self, "_parts", sharing_plans(parts, keeps_names=self.through == "spawn"))
         if "lanes" not in self.features and self._needs_agents:
             raise ValueError(
                 'Only a backend with "lanes" runs services, sub-tasks and streams. Add it to features.'

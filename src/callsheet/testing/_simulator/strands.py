@@ -13,6 +13,8 @@ from typing import Any
 
 from callsheet.testing._simulator.stage import Unsupported
 
+_MOST_TIMES_ENDED = 100  # enough for all the `finally` blocks of a thread
+
 
 class _Ended(BaseException):
     """Unwinds a strand that has been given up."""
@@ -30,27 +32,29 @@ class Strand:
         """It is paused at first. A `thread` that is given must have been made to run `serve`, and started."""
         self._work = work
         self._thread = thread
-        self._has_begun = thread is not None
         self._turn, self._turn_is_over = _held_lock(), _held_lock()
         self._answer: Any = None
         self._error: BaseException | None = None
-        self._is_given_up = False
-        self._id = 0
+        self.is_given_up = False
+        self._id = self._times_ended = 0
         self.is_over = False
+        self.is_stuck = False
+        """Whether it would not end when it was given up."""
         self.can_go_on: Callable[[], object] = lambda: True
 
     def resume(self, answer: object = None, patience: float = -1) -> None:
         """Let it run until it pauses or ends, and raise what it raised."""
         self._answer = answer
-        if not self._has_begun:  # many never get a turn
-            self._has_begun = True
-            _thread.start_new_thread(self.serve, ())
+        if self._thread is None:  # only now, since many never get a turn
+            # No bare thread: `current_thread()` would then take locks, or not, as its id was used before.
+            self._thread = threading.Thread(target=self.serve, daemon=True)
+            self._thread.start()
         self._turn.release()
         if not self._turn_is_over.acquire(timeout=patience):
-            self.is_over = self._is_given_up = True
+            self.is_over = self.is_given_up = True
             stack = "".join(traceback.format_stack(sys._current_frames().get(self._id), limit=3))
             raise Unsupported(f"It has blocked for {patience:g} s, in a call that is not simulated:\n{stack}")
-        if self.is_over and self._thread is not None:
+        if self.is_over:
             self._thread.join()
         error, self._error = self._error, None
         if error is not None:
@@ -58,18 +62,23 @@ class Strand:
 
     def pause(self, until: Callable[[], object] = lambda: True) -> Any:
         """From inside: wait for a turn, which comes only while `until` holds. Return what came with it."""
-        if not self._is_given_up:
+        if not self.is_given_up:
             self.can_go_on = until
             self._turn_is_over.release()
             self._turn.acquire()
-        if self._is_given_up:
+        if self.is_given_up:
+            self._times_ended += 1
+            if self._times_ended > _MOST_TIMES_ENDED:
+                self._turn_is_over.release()
+                self._turn.acquire()  # for good, since there is no other way to stop a thread
             raise _Ended
         return self._answer
 
     def give_up(self) -> None:
-        self._is_given_up = True
-        if self._has_begun and not self.is_over:
+        self.is_given_up = True
+        if self._thread is not None and not self.is_over:
             self.resume()
+            self.is_stuck = not self.is_over
         self.is_over = True
 
     def serve(self) -> None:
@@ -77,11 +86,11 @@ class Strand:
         self._turn.acquire()
         current.strand = self
         try:
-            if not self._is_given_up:
+            if not self.is_given_up:
                 self._work()
         except BaseException as error:
             # Cleaning up may fail in any way once the run is over, since the rest of it has gone.
-            self._error = None if self._is_given_up else error
+            self._error = None if self.is_given_up else error
         finally:
             current.strand = None
             self.is_over = True

@@ -20,6 +20,8 @@ _OWN_OUTCOME = "A map yields each item's own outcome, once"
 class RunReading(MapReading):
     """It is the map's `Spawning` too."""
 
+    least_streak = 1
+
     def __init__(self, spawn_run: Callable[[str, Run, Listener], Handle[Any]], *others: Any) -> None:
         super().__init__(*others)
         self._spawn_run = spawn_run

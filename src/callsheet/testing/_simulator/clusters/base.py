@@ -49,7 +49,7 @@ class Cluster(Actor):
         self.overdue: set[int] = set()
         self.amiss: set[str] = set()
         """The tasks of whose files a look has found that they are not as they should be."""
-        self.troubled = self.hurried = self.is_short = False
+        self.troubled = self.hurried = self.is_short = self.has_brief_hosts = False
 
     def calm_steps(self) -> list[Step]:
         """Return what can happen next if nothing goes wrong."""

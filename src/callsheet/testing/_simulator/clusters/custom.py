@@ -25,9 +25,10 @@ from callsheet.testing._simulator.clusters.stand_ins import BackendStrand
 from callsheet.testing._simulator.scenario import Scenario
 from callsheet.testing._simulator.stage import Broken, SimulatedStage, Step, Unsupported
 
-_MARK = re.compile(r"callsheet-simulated-(\d+)(?:-(\d+))?")
+_MARK = re.compile(rf"{stand_ins.PROGRAM}(\d+)(?:-(\d+))?")
 # While nothing else changes, a thread that polls would poll for ever.
 _MOST_IDLE_WAKINGS = 8
+_MOST_WAKINGS_BEFORE_AN_END = 200  # of a process that has ended, and has not been reported
 
 
 @dataclass(slots=True)
@@ -49,7 +50,7 @@ class _Invocation:
     def __init__(self, rank: Rank, value: Callable[[], object]) -> None:
         self._rank, self._value = rank, value
         launch, number = rank.launch, rank.slot.rank
-        self.argv = [f"callsheet-simulated-{launch.attempt}-{number}"]
+        self.argv = [f"{stand_ins.PROGRAM}{launch.attempt}-{number}"]
         self.env, self.cwd, self.stdin = launch.env(number), os.sep, os.devnull
 
     def exited(self, exit_code: int) -> facts.Exited:
@@ -72,6 +73,8 @@ class CustomCluster(Cluster):
         self._wakings: dict[BackendStrand, int] = {}  # since anything last changed
         self._asked: dict[int, int] = {}  # the last signal that each launch was to get
         self._reports: list[Any] = []
+        self.refusal: str | None = None
+        self.has_read_proc, self.seconds_waited = False, 0.0
         starting = self.add_strand(lambda: self._start(make), "start")
         try:
             self._run_to_end(starting)
@@ -82,6 +85,7 @@ class CustomCluster(Cluster):
 
     def _start(self, make: Callable[[], Backend]) -> None:
         backend = self.backend = make()
+        self.is_blocking = backend.blocking
         no_loop: Any = None
         backend._attach(self._stage.settings, self._stage.grace, no_loop, no_loop, self._report)
         backend.follow = self._follow  # type: ignore[method-assign]
@@ -100,6 +104,14 @@ class CustomCluster(Cluster):
             strand.give_up()
         for child in self._children.values():
             child.close()
+        for strand in (each for each in self._strands if each.is_stuck):
+            raise Unsupported(
+                f"Its {strand.name} cannot be ended, since it catches every exception and goes on. "
+                "Write `except Exception:` for a bare `except:`."
+            )
+
+    def now(self) -> float:
+        return self._stage.now() + self.seconds_waited
 
     def _run_to_end(self, strand: BackendStrand) -> None:
         while not strand.is_over:
@@ -129,6 +141,8 @@ class CustomCluster(Cluster):
         for rank in self.ranks.values():
             wanted = self._asked.get(rank.launch.attempt, rank.signal)
             if rank.alive and rank.signal not in (SIGKILL, wanted):
+                if self.has_read_proc:
+                    raise Unsupported("It looks for its processes in /proc, where no simulated one is.")
                 raise Broken("A signal reaches its process", f"{rank} never gets signal {wanted}")
         return []
 
@@ -141,9 +155,13 @@ class CustomCluster(Cluster):
                 yield act("cannot start", rank, "launch_failure")
 
     def _timeouts(self, fault: str | None) -> Iterator[Step]:
+        owes_an_end = fault is None and any(
+            child.exit_code is not None and child.rank.end is None for child in self._children.values()
+        )
+        most = _MOST_WAKINGS_BEFORE_AN_END if owes_an_end else _MOST_IDLE_WAKINGS
         for strand in self._strands:
             is_waiting = strand.is_timed and not (strand.is_over or strand.can_go_on())
-            if is_waiting and self._wakings.get(strand, 0) < _MOST_IDLE_WAKINGS:
+            if is_waiting and self._wakings.get(strand, 0) < most:
                 yield _turn(strand, "stops waiting", fault)
 
     # Taking a step
@@ -175,6 +193,8 @@ class CustomCluster(Cluster):
         elif strand not in self._wakings:  # it may do what a thread that polls is looking for
             self._wakings.clear()
         strand.resume(patience=self.settings.call_timeout)
+        if self.refusal is not None:
+            raise Unsupported(self.refusal)
 
     def on_act(self, done: Act) -> None:
         rank = self.ranks[done.attempt, done.rank]
@@ -220,6 +240,8 @@ class CustomCluster(Cluster):
         ranks = [
             rank for (launch_id, _), rank in self.ranks.items() if launch_id == getattr(fact, "attempt", 0)
         ]
+        if isinstance(fact, facts.LaunchFailed) and self._cannot_start.isdisjoint(ranks):
+            self._refuse_unless_stopped(fact)
         if isinstance(fact, facts.Exited | facts.LaunchFailed):
             for rank in ranks:
                 if fact.rank == rank.slot.rank or (fact.rank is None and not rank.started):
@@ -228,6 +250,14 @@ class CustomCluster(Cluster):
         elif isinstance(fact, facts.Lost | facts.HostLost):
             self.troubled = self.hurried = True
         self._reports.append(fact)
+
+    def _refuse_unless_stopped(self, fact: facts.LaunchFailed) -> None:
+        """Otherwise a search in which nothing ever starts would find nothing wrong."""
+        if fact.attempt not in self._asked:
+            self.refusal = (
+                f"It fails a launch that no simulated fault was in the way of, with: {fact.error}. "
+                "A simulated program is no file, and can be started only by subprocess.Popen."
+            )
 
     def invocation(self, launch: Launch, rank: int, *_: object) -> object:
         own = self.ranks[launch.attempt, rank]
@@ -265,7 +295,7 @@ def _marked(launch: Launch) -> Launch:
     """A backend may start a command's own `argv`, which must say whose it is, and must be no real program."""
     if launch.program is None:
         return launch
-    plan = replace(launch.job.plan, program=Program((f"callsheet-simulated-{launch.attempt}",)))
+    plan = replace(launch.job.plan, program=Program((f"{stand_ins.PROGRAM}{launch.attempt}",)))
     return launch._replace(job=launch.job._replace(plan=plan))
 
 

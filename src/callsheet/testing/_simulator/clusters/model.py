@@ -313,6 +313,8 @@ class ModelCluster(Cluster):
                 self._say(facts.HostJoined(new))
             case "nears its end":
                 self._ending.add(act.host)
+                self.has_brief_hosts = True
+                self._say(facts.HostEnds(act.host, _FRESH_SECONDS, is_fresh=True))
                 self._say(facts.HostEnds(act.host, _LAST_SECONDS, is_fresh=False))
             case "may get neighbours" | "gets no neighbours":
                 self._expects_hosts = act.verb == "may get neighbours"

@@ -5,27 +5,38 @@ disturbed. A stand-in first pauses, since that is where another thread or a proc
 """
 
 import _thread
+import asyncio
+import builtins
 import errno
 import io
+import logging
 import os
 import queue
 import select
 import selectors
+import shutil
 import subprocess
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from signal import SIGKILL, SIGTERM
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 from unittest import mock
 
 from callsheet.backends import invocation
+from callsheet.testing._simulator.stage import Unsupported
 from callsheet.testing._simulator.strands import Strand, current
 
 _real_read, _real_poll, _real_select = os.read, select.poll, select.select
 _real_start, _real_join = threading.Thread.start, threading.Thread.join
+_real_open, _real_which = open, shutil.which
+PROGRAM = "callsheet-simulated-"
+"""How the name of each simulated program begins."""
+_MISSES_OF_A_BUSY_LOOP = 16
 
 
 class Child(Protocol):
@@ -38,6 +49,14 @@ class Child(Protocol):
 
 
 class System(Protocol):
+    refusal: str | None
+    """What it has done that cannot be simulated. It may have caught the exception."""
+    has_read_proc: bool
+    is_blocking: bool
+    seconds_waited: float
+
+    def now(self) -> float: ...
+
     def start_process(self, args: object, env: Any) -> Child: ...
 
     def child(self, pid: int) -> Child:
@@ -55,6 +74,8 @@ class System(Protocol):
 class BackendStrand(Strand):
     system: System
     name: str
+    misses = 0
+    """How often in a row it has looked for something without waiting, and in vain."""
     is_timed = is_asleep = False
     """Whether its present wait may end without what it waits for; whether it waits for nothing at all."""
 
@@ -72,9 +93,42 @@ def wait(until: Callable[[], object] | None = None, timeout: float | None = None
     """Let others go first, and return whether `until` holds. With a timeout, it may not."""
     strand = _strand()
     assert strand is not None
-    strand.is_timed, strand.is_asleep = bool(timeout), False
-    strand.pause(until if until is not None and timeout != 0 else lambda: True)
-    return until is None or bool(until())
+    is_busy_loop = timeout == 0 and strand.misses > _MISSES_OF_A_BUSY_LOOP  # which is as good as sleeping
+    strand.is_timed, strand.is_asleep = bool(timeout) or is_busy_loop, is_busy_loop
+    strand.pause(until if until is not None and (timeout != 0 or is_busy_loop) else lambda: True)
+    holds = until is None or bool(until())
+    strand.misses = strand.misses + 1 if timeout == 0 and not holds else 0
+    if timeout and not holds:
+        strand.system.seconds_waited += timeout
+    return holds
+
+
+def _refuse(what: str, *_: object, **__: object) -> NoReturn:
+    refusal = _system().refusal = (
+        f"It uses {what}, which is not simulated. Explore a subclass that does without."
+    )
+    raise Unsupported(refusal)
+
+
+def _refuse_loop(loop: Any) -> NoReturn:
+    loop._closed = True  # for its finalizer
+    _refuse("an event loop")
+
+
+def _running_loop() -> NoReturn:
+    """Libraries ask in passing, and go on without one."""
+    if not _system().is_blocking:
+        _refuse("the application's event loop")
+    raise RuntimeError("no running event loop")
+
+
+def _open(file: Any, *args: Any, **options: Any) -> Any:
+    _system().has_read_proc |= str(file).startswith("/proc/")
+    return _real_open(file, *args, **options)
+
+
+def _which(command: Any, *args: Any, **options: Any) -> Any:
+    return f"/{command}" if str(command).startswith(PROGRAM) else _real_which(command, *args, **options)
 
 
 def _is_readable(fd: int) -> bool:
@@ -150,8 +204,14 @@ class _Popen(subprocess.Popen[Any]):
 
 
 def _make_popen(popen: Any, *args: Any, **options: Any) -> None:
-    popen.__class__ = _Popen
+    popen.__class__ = _simulated(popen.__class__)
     popen.begin(*args, **options)
+
+
+@cache
+def _simulated(cls: type) -> type:
+    """A subclass keeps its own methods."""
+    return _Popen if cls is subprocess.Popen else type(cls.__name__, (cls, _Popen), {})
 
 
 def _kill(pid: int, number: int) -> None:
@@ -196,7 +256,7 @@ class _Poller:
         )
 
     def poll(self, timeout: float | None = None) -> list[tuple[int, int]]:
-        wait(lambda: self._real.poll(0), None if timeout is None or timeout < 0 else timeout)
+        wait(lambda: self._real.poll(0), None if timeout is None or timeout < 0 else timeout / 1000)
         return self._real.poll(0)
 
 
@@ -209,6 +269,8 @@ def _sleep(seconds: float) -> None:
     assert strand is not None
     strand.is_timed = strand.is_asleep = True
     strand.pause(lambda: False)
+    strand.misses = 0
+    strand.system.seconds_waited += seconds
 
 
 class _Lock:
@@ -216,10 +278,12 @@ class _Lock:
 
     def __init__(self) -> None:
         self._real = _thread.allocate_lock()
+        self._system = weakref.ref(_system())
         self.release, self.locked = self._real.release, self._real.locked
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        if _strand() is None or not blocking:
+        # The garbage collector may run an earlier run's finalizer on any strand, at any moment.
+        if (strand := _strand()) is None or strand.system is not self._system() or not blocking:
             return self._real.acquire(blocking, timeout)
         wait(lambda: not self.locked(), None if timeout < 0 else timeout)
         return self._real.acquire(blocking=False)
@@ -234,6 +298,7 @@ def _start_thread(thread: threading.Thread) -> None:
     starter = _strand()
     strand = _system().add_strand(thread.run, "thread", thread)
     thread.run, thread.strand = strand.serve, strand  # type: ignore[method-assign, attr-defined]
+    thread.daemon = True  # in case it cannot be ended
     current.strand = None  # `start` waits for the real thread
     try:
         thread._started = threading.Event()  # type: ignore[attr-defined]
@@ -264,6 +329,25 @@ _STAND_INS: list[tuple[Any, str, Callable[..., Any]]] = [
     (select, "poll", _Poller),
     (selectors, "DefaultSelector", _Selector),
     (time, "sleep", _sleep),
+    *((time, name, lambda: _system().now()) for name in ("monotonic", "perf_counter", "time")),
+    (builtins, "open", _open),
+    (shutil, "which", _which),
+    *(
+        (os, name, partial(_refuse, f"os.{name}"))
+        for name in (
+            "fork",
+            "forkpty",
+            "posix_spawn",
+            "posix_spawnp",
+            "system",
+            "wait",
+            "wait3",
+            "wait4",
+            "waitid",
+        )
+    ),
+    (asyncio.BaseEventLoop, "__init__", _refuse_loop),
+    *((owner, "get_running_loop", _running_loop) for owner in (asyncio, asyncio.events)),
     (invocation, "Invocation", lambda *args: _system().invocation(*args)),
 ]
 
@@ -277,6 +361,9 @@ def standing_in(backend: type) -> Iterator[None]:
     users = (each.__globals__ for each in methods if not each.__module__.startswith("callsheet."))
     namespaces = {id(each): each for each in users}.values()
     with ExitStack() as stack:
+        pools_log = logging.getLogger("concurrent.futures")
+        pools_log.addFilter(_is_no_end_of_a_run)
+        stack.callback(pools_log.removeFilter, _is_no_end_of_a_run)
         for owner, name, stand_in in _STAND_INS:
             real = getattr(owner, name, None)
             either = _either(real, stand_in)
@@ -286,6 +373,10 @@ def standing_in(backend: type) -> Iterator[None]:
                     stack.callback(namespace.__setitem__, alias, real)
                     namespace[alias] = either
         yield
+
+
+def _is_no_end_of_a_run(record: logging.LogRecord) -> bool:
+    return current.strand is None or not current.strand.is_given_up
 
 
 def _either(real: Any, stand_in: Callable[..., Any]) -> Callable[..., Any]:

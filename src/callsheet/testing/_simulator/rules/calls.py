@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from callsheet._model.failures import FailureKind
+from callsheet._model.inside import JoinedWorld
 from callsheet._model.requests import Launch, Withdraw
 from callsheet._model.serving import CallsOf
 from callsheet.actors import messages as m
@@ -24,6 +26,8 @@ class Calls:
         self._sent: defaultdict[int, dict[int, Launch]] = defaultdict(dict)
         self._windows: defaultdict[int, Window] = defaultdict(lambda: Window(stage, BRIEF if warm else None))
         self._moved: set[int] = set()  # those of which a call has ended since their review was planned
+        self._worlds: set[int] = set()
+        self._out_of_step: set[int] = set()  # launch ids
         self._withdrawing: dict[int, int] = {}  # the attempt that has been asked
 
     def see(self, step: Step, sent: Sequence[Step]) -> None:
@@ -31,7 +35,12 @@ class Calls:
             return
         message = step.message
         if type(message) is m.Ended and message.launch.service is not None:
+            self._check_world(message, [each.message for each in sent if each.kind is m.Halt])
             self._note_end(message)
+        elif type(message) is m.Ended and message.launch.job.plan.service is not None:
+            self._check_retry(message.task, sent)
+        elif type(message) is m.RequestArrived and isinstance(message.request, JoinedWorld):
+            self._worlds.add(message.task)
         elif type(message) is m.CallsReturned:
             for launch_id in message.launch_ids:
                 del self._sent[message.task][launch_id]
@@ -64,6 +73,34 @@ class Calls:
 
     def _is_small(self, call: CallActor) -> bool:
         return len(call.job.arguments) + len(call.job.inputs) <= self._stage.settings.send_ahead_bytes
+
+    def _check_retry(self, service: int, sent: Sequence[Step]) -> None:
+        app = self._app
+        calls = (each for each in app.tasks if isinstance(each, CallActor) and each.service.id == service)
+        is_retried = any(each.kind is m.DelayExpired and each.message.task == service for each in sent)
+        if is_retried and service in app.stopped and not any(calls):
+            raise Broken("A task is retried only as it asked", "a service is, though it is to stop")
+
+    def _check_world(self, ended: m.Ended, halts: list[m.Halt]) -> None:
+        """A call that does not end alike on all the ranks of a world may leave a message for the next."""
+        call, service, launch = self._app.tasks[ended.task - 1], self._service_of(ended.launch), ended.launch
+        if launch.attempt not in self._sent[service.id] or (call.family and call.family.ended):
+            return
+        kinds = [each.kind for each in ended.verdict.failures] if ended.verdict else []
+        if {FailureKind.LOST, FailureKind.DEPENDENCY} & set(kinds) or service._ready is None:
+            return  # the service is going anyway
+        is_world = len(launch.slots) > 1 and (service.options.mpi or service.id in self._worlds)
+        is_alike = not kinds or kinds == [FailureKind.RAISED] * len(launch.slots)
+        is_due = (
+            is_world and not is_alike and ended.seconds is not None and launch.service == service.launch_id
+        )
+        is_due = is_due and launch.service not in self._out_of_step
+        if any(each.launch_id == launch.service for each in halts) != is_due:
+            raise Broken(
+                "A world ends just when it may be out of step", f"after {label(launch)}, with {kinds}"
+            )
+        if is_due and launch.service is not None:
+            self._out_of_step.add(launch.service)
 
     def _note_end(self, ended: m.Ended) -> None:
         call, service = self._app.tasks[ended.task - 1], self._service_of(ended.launch)

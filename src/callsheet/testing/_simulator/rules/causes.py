@@ -43,9 +43,10 @@ def check_cause(
         case FailureKind.PREEMPTED:
             true = cause.host in cluster.were_taken
         case FailureKind.LAUNCH if cause.message == NO_HOST_COMES:
-            true = cluster.troubled
+            true = cluster.troubled or (cluster.has_brief_hosts and bool(task.options.timeout))
         case FailureKind.LAUNCH if "() failed, not the task" in cause.message:
-            true = cause.message.startswith(FailingSubmitter.__name__)  # which fails on purpose
+            if not (true := cause.message.startswith(FailingSubmitter.__name__)):  # which fails on purpose
+                raise Broken("No hook raises", f'for the task "{task.name}", {cause.message}')
         case FailureKind.TIMEOUT | FailureKind.STALLED:
             true = rank is not None and rank.launch.attempt in cluster.overdue
             # A timer may fire just after the end, and then the work has been done in time.

@@ -52,7 +52,7 @@ class CoreQueueRules:
             ]
             self._disturbed.update(self._stuck if self._all_were_brief else backed_up)
             self._moved.difference_update(backed_up)
-        elif type(message) in (m.Lend, m.Quarantined, facts.HostLost):
+        elif type(message) in (m.Lend, m.Quarantined, facts.HostLost, facts.HostUp, facts.HostJoined):
             self._disturbed.update(books.core_queues())
         if not all(takes_any_core(job) and not job.options.host for job in books.waiting.values()):
             self._disturbed.update(books.core_queues())  # their hosts may be reserved
@@ -86,6 +86,8 @@ class CoreQueueRules:
         """`first` waits, and no job is before it."""
         books = self._books
         is_brief = self._sends_ahead and self._all_were_brief and self._last_seconds is not None
+        if books.withdrawing:  # what comes back may be more urgent
+            self._disturbed.update(books.core_queues())
         if not (is_brief and takes_any_core(first) and self._is_small(first)) or books.too_brief(first, 2):
             return
         for key, line in books.core_queues().items():

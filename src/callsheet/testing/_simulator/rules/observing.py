@@ -30,6 +30,7 @@ class Observing(Observer):
         self._written: dict[tuple[int, int, int, str], list[bytes]] = {}  # by task, attempt, rank and stream
         self._ready: Counter[int] = Counter()
         self._hosts = {host.name for host in stage.hosts}
+        self._were_up = set(self._hosts)  # as the submitter was last told
         self._noticed: dict[int, object] = {}  # what a task had when its waiters were last woken
         self._running: set[int] = set()  # by launch id, as the monitor knows them
         self._shortages = 0
@@ -148,7 +149,14 @@ class Observing(Observer):
                 raise Broken(
                     "stacks() gives those of the task's live ranks", f"it lacks that of rank {message.rank}"
                 )
+        if type(message) is facts.HostLost and message.returning and message.host not in self._were_up:
+            for each in (each for each in sent if each.kind is facts.HostLost and each.message.returning):
+                raise Broken("A host's loss is told once", f"that of {each.message.host} is told again")
         for each in sent:
+            if each.kind is facts.HostLost:
+                self._were_up.discard(each.message.host)
+            elif each.kind is facts.HostUp or each.kind is facts.HostJoined:
+                self._were_up.add(getattr(each.message.host, "name", each.message.host))
             if each.kind is facts.HostLost and not each.message.reason:
                 raise Broken("A failure says why", f"the loss of {each.message.host} has no reason")
             if each.kind is m.Began:

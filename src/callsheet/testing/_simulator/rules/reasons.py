@@ -38,7 +38,7 @@ def _forms(task: TaskActor, failure: Failure, ranks: list[Rank], app: Applicatio
             return _losses(host, [*_limits(task, ranks, app), r"Host \S+ was taken away: simulated"], app)
         case FailureKind.LAUNCH:
             return [
-                f"It could not be started: {_ANY}",
+                f"(It could not be started: {_ANY}|simulated)",
                 rf"It can never start, since {HOLDERS}\. Only cores are lent to sub-tasks",
                 f"It cannot start, since the runtime is closing and {HOLDERS}",
                 rf"\w+\.\w+\(\) failed, not the task: {_ANY}",

@@ -61,6 +61,10 @@ def check_task(task: TaskActor, app: Application, cluster: Cluster) -> None:
     is_unwanted = task.id in app.canceled or task.id in app.stopped or task.id in app.submitting.unwanted
     if task.state is State.CANCELED and not is_unwanted:
         raise Broken("Only a cancelled task is CANCELED", f"nobody cancelled {name}")
+    if task.state is State.CANCELED and task._delay is None:
+        for rank in (each for each in ranks if each.launch.job.attempt == task.job.attempt):
+            if rank.alive or rank.remains:
+                raise Broken("CANCELED means that nothing of it runs", f"{rank} does")
     # A call may have failed with its service meanwhile.
     may_fail = isinstance(task, CallActor) or any(each.kind is FailureKind.LOST for each in task.failures)
     if task.id in app.canceled and task.state is not State.CANCELED and not may_fail:

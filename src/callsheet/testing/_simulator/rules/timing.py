@@ -6,7 +6,7 @@ been acted on, and no timer is left that is due by then.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from signal import SIGKILL
 from typing import Any
@@ -82,6 +82,7 @@ class Timing:
         self._launched: dict[int, float] = {}
         self._timed: dict[int, Launch] = {}  # those that have begun, and are neither over nor being stopped
         self._stopped: set[int] = set()
+        self._known_to_run: defaultdict[int, set[int]] = defaultdict(set)  # the ranks of each launch
         self._held_back: dict[int, set[int]] = {}
         self._stops: dict[int, m.Stop] = {}  # as the reaper has them
         self._heard = dict.fromkeys((host.name for host in stage.hosts), stage.time)
@@ -90,6 +91,7 @@ class Timing:
             float
         )  # the seconds of the sweeps since each of those times
         self._sweep_seconds = 0.0
+        self._sweeps: Counter[int] = Counter()  # since each launch
         self._retries: dict[int, int] = {}  # the attempt of each task whose delay has been noted
         self._last_read: dict[int, float] = {}
 
@@ -123,6 +125,8 @@ class Timing:
         limits = self._limits
         if type(message) is facts.Progressed:
             self._note_life(message.attempt)
+        elif type(message) is facts.Started:
+            self._known_to_run[message.attempt].add(message.rank)
         for step in (each for each in sent if each.sender == "monitor"):
             match said := step.message:
                 case Launch():
@@ -252,6 +256,7 @@ class Timing:
         if type(message) is facts.Alive and message.host in self._heard:
             self._heard[message.host], self._swept[message.host] = now, 0
         if is_sweep:
+            self._sweeps.update(self._launched.keys())
             for host in (*self._returning, *(each.message.host for each in sent if each.kind is Ping)):
                 self._swept[host] += self._sweep_seconds
         for step in sent:
@@ -265,9 +270,7 @@ class Timing:
             elif step.kind is facts.HostLost and type(message) is not facts.HostLeaving:
                 self._note_loss(said, is_sweep and not said.reason.endswith("simulated"))
             elif is_sweep and step.kind is Signal and not any(each.kind is facts.HostLost for each in sent):
-                self._check_wait(
-                    label(said.launch), self._launched[said.attempt], self._settings.start_timeout
-                )
+                self._check_unstarted(said.launch)
         for host in (*self._returning, *self._heard) if is_sweep else ():
             limit = self._settings.start_timeout if host in self._returning else self._settings.host_timeout
             if (
@@ -276,10 +279,20 @@ class Timing:
             ):
                 raise Broken("Every limit is enforced in time", f"host {host} is still waited for")
 
+    def _check_unstarted(self, launch: Launch) -> None:
+        limit = self._settings.start_timeout
+        self._check_wait(label(launch), self._launched[launch.attempt], limit)
+        if self._known_to_run[launch.attempt] >= {slot.rank for slot in launch.slots}:
+            raise Broken("A task fails only for its own, real cause", f"{label(launch)} has started")
+        if self._sweeps[launch.attempt] * self._sweep_seconds > _SWEEPS_TO_NOTICE * limit + _ROUNDING:
+            raise Broken("Every limit is enforced in time", f"{label(launch)} is given up late")
+
     def _note_loss(self, loss: facts.HostLost, for_silence: bool) -> None:
         if for_silence and loss.host in self._returning:
             self._check_wait(f"host {loss.host}", self._returning[loss.host], self._settings.start_timeout)
         elif for_silence:
+            if not loss.returning:
+                raise Broken("A silent host gets its time to come back", f"{loss.host} does not")
             self._check_wait(f"host {loss.host}", self._heard[loss.host], self._settings.host_timeout)
             if self._swept[loss.host] < self._settings.host_timeout - _ROUNDING:
                 raise Broken("No timer fires early", f"host {loss.host} is given up, and was hardly asked")
