@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from callsheet._model.facts import Requested
-from callsheet._model.runs import ItemsDone
+from callsheet._model.runs import BATCHES_PER_RUN, ItemsDone
 from callsheet.backends.node.agent.shared import Shared
 from callsheet.backends.node.worker.run_log import RunLogReader
 from callsheet.backends.system.reactor import Timer
@@ -22,7 +22,7 @@ class RunWatch:
         """The worker has said that a run has started, so its deadline is at most this far off."""
         reactor = self._shared.reactor
         self._launch_id, self._began = launch_id, reactor.now()
-        self._timer = reactor.after(self._shared.settings.batch_seconds, self._look)
+        self._timer = reactor.after(BATCHES_PER_RUN * self._shared.settings.batch_seconds, self._look)
 
     def end_with_this_item(self) -> None:
         if self._launch_id:

@@ -7,6 +7,7 @@ brief task does. Instead the worker's size is looked at now and then, and it col
 
 import gc
 import mmap
+import os
 
 from callsheet.backends.system import linux
 
@@ -45,8 +46,11 @@ class Garbage:
 def _sizes() -> tuple[int, int] | None:
     """Return the bytes that are mapped and those that are resident, or None if they cannot be read."""
     try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            mapped, resident, *_ = file.read(mmap.PAGESIZE).split()
+        fd = os.open("/proc/self/statm", os.O_RDONLY)  # a file object would double the cost
+        try:
+            mapped, resident, *_ = os.read(fd, mmap.PAGESIZE).split()
+        finally:
+            os.close(fd)
     except OSError:
         return None
     return int(mapped) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE

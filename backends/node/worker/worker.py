@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from callsheet._model.facts import Requested
 from callsheet._model.requests import make
-from callsheet._model.runs import ItemsDone, Run
+from callsheet._model.runs import BATCHES_PER_RUN, ItemsDone, Run
 from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.functions import FunctionRunner
@@ -242,7 +242,7 @@ class Worker:
         launch_id, core_queue, setup, work, run, inputs, first_id, number, files = start
         reporter, resolved, now = self._reporter, self._resolved, self._now
         call, has_output, go_on = self._runner.run, self._unread.poll, self._run_log.go_on
-        until, last = began + self._brief_seconds, len(run.items) - 1
+        until, last = began + BATCHES_PER_RUN * self._brief_seconds, len(run.items) - 1
         values: list[bytes] = []
         frames, since = reporter.frames_sent + 1, began  # the one is for its start
         for done, arguments in enumerate(run.items):

@@ -8,6 +8,9 @@ after it again.
 
 from typing import NamedTuple
 
+BATCHES_PER_RUN = 1.75
+"""A run's time, in `Settings.batch_seconds`. No result may wait for two of those."""
+
 
 class Run:
     """It stands in for a job's arguments. The items' task ids follow that of the job."""

@@ -15,7 +15,7 @@ from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.options import NO_OPTIONS
 from callsheet._model.packing import text_of
 from callsheet._model.requests import Job
-from callsheet._model.runs import ItemsDone, Run
+from callsheet._model.runs import BATCHES_PER_RUN, ItemsDone, Run
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.snapshots.pickling import CannotTravel
 from callsheet._runtime.snapshots.tasks import FunctionSnapshot
@@ -25,8 +25,9 @@ from callsheet.actors import Collector, Monitor, Reaper, Submitter
 from callsheet.actors.view import TaskDetails
 from callsheet.backends.node.worker.run_log import MOST_ITEMS
 
-_SHARE_OF_ITS_TIME = 0.6  # which a run is sized for, so that few are cut short
+_SHARE_OF_ITS_TIME = 0.75  # which a run is sized for, so that few are cut short
 _ITEMS_REMEMBERED = 64  # in the typical duration
+_LENGTH_PER_STREAK = 4
 _RUNS_PER_CORE = 4  # which a map's window must have room for
 _ITEMS_PER_LOOK = 16  # at the clock, while a source is read
 
@@ -50,7 +51,7 @@ class Spawning(Protocol):
 
 
 class FunctionSpawning:
-    least_streak = 16
+    least_streak = 8
 
     def __init__(self, ready: Callable[[], Spawner], prepared: Prepared, name: str) -> None:
         plan, function, _, _ = prepared
@@ -165,10 +166,10 @@ class RunLength:
         engine = self._engine
         if self._streak < self._spawning.least_streak or self._spawning.is_observed():
             return 1
-        seconds = engine.settings.batch_seconds * _SHARE_OF_ITS_TIME
+        seconds = engine.settings.batch_seconds * BATCHES_PER_RUN * _SHARE_OF_ITS_TIME
         by_time = seconds * self._items / self._seconds if self._seconds else MOST_ITEMS
         by_window = window // (_RUNS_PER_CORE * engine.usable_cores())
-        return max(1, int(min(by_time, by_window, self._streak, MOST_ITEMS)))
+        return max(1, int(min(by_time, by_window, _LENGTH_PER_STREAK * self._streak, MOST_ITEMS)))
 
 
 def take_run(
