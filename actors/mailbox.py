@@ -38,15 +38,19 @@ class Mailbox:
         self._announce = announce
 
     def open(self) -> None:
-        self._sender, self._receiver = anyio.create_memory_object_stream[tuple[Any, ...]](math.inf)
+        self._sender, self._receiver = anyio.create_memory_object_stream[list[Any]](math.inf)
 
     def send_outbox(self, due: deque["Mailbox"]) -> None:
         """Send what has gathered to the stream, and add this mailbox to `due` once for each batch."""
         # In this order, since the garbage collector can run a finalizer that tells a message between the two.
         messages, self.outbox = self.outbox, []
         self.tell = self._tell_first
+        if len(messages) <= _BATCH_SIZE:  # as for every message of a lone task, which has many to wait for
+            self._sender.send_nowait(messages)
+            due.append(self)
+            return
         for start in range(0, len(messages), _BATCH_SIZE):
-            self._sender.send_nowait(tuple(messages[start : start + _BATCH_SIZE]))
+            self._sender.send_nowait(messages[start : start + _BATCH_SIZE])
             due.append(self)
 
     def feed_actor(self) -> None:

@@ -6,7 +6,8 @@ The two sides of each row take turns, and each figure is the median of its round
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from functools import partial
 
 import numpy
 import psutil
@@ -16,7 +17,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.svm import SVC
 
 import callsheet.integrations.joblib  # noqa: F401
-from callsheet import Task
+from callsheet import Executor, Task
 from callsheet.sync import Runtime
 
 ROUNDS = 9
@@ -67,6 +68,13 @@ def main():
             lambda: [rt.spawn(Task(abs, (n,))).result() for n in range(1000)],
             lambda: [pool.submit(abs, n).result() for n in range(1000)],
         )
+
+    with ProcessPoolExecutor() as pool, Executor() as ours:
+        for title, work in {
+            "10,000 no-ops by Executor": lambda each: wait([each.submit(abs, n) for n in range(10_000)]),
+            "1,000 round trips by Executor": lambda each: [each.submit(abs, n).result() for n in range(1000)],
+        }.items():
+            compare(f"{title}, beside ProcessPoolExecutor", partial(work, ours), partial(work, pool))
 
     with tempfile.TemporaryDirectory() as folder, Runtime("local", record=folder) as rt:
         agent = psutil.Process(rt.spawn(Task(lambda: psutil.Process().ppid())).result())

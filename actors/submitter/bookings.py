@@ -177,7 +177,7 @@ class Bookings:
         """Yield core queues in which a task waits behind another, while a core that it could use is free."""
         freed = self._freed
         self._freed = set()
-        if not self.backed_up or self.spare_cores <= 0:
+        if self.spare_cores <= 0:
             return
         # Any waiting task, even a pinned one, can use a core that fell free on its own host.
         for name in sorted(freed):

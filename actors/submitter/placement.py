@@ -45,6 +45,8 @@ class Vacancy:
     def take(self, slot: Slot) -> None:
         self.cores -= slot.cores
         self.memory -= slot.memory
+        if not (slot.cpus or slot.gpus):
+            return
         self.cpus.difference_update(slot.cpus)
         self.gpus.difference_update(slot.gpus)
         if slot.gpu_share:
@@ -54,6 +56,8 @@ class Vacancy:
     def give_back(self, slot: Slot) -> None:
         self.cores += slot.cores
         self.memory += slot.memory
+        if not (slot.cpus or slot.gpus):
+            return
         self.cpus.update(slot.cpus)
         if slot.gpu_share:
             (gpu,) = slot.gpus

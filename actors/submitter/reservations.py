@@ -51,8 +51,9 @@ class Reservations:
 
     def end_pass(self) -> None:
         """Lift all but those of the parked queues."""
-        self._waiting.unpark(self._hosts_of_this_pass)
-        self._hosts_of_this_pass.clear()
+        if self._hosts_of_this_pass:
+            self._waiting.unpark(self._hosts_of_this_pass)
+            self._hosts_of_this_pass.clear()
         self.claimed.clear()
 
     def _extras_to_reserve(self, queue: JobQueue) -> tuple[str, ...] | None:

@@ -431,7 +431,8 @@ class Submitter(Actor):
                 break
         else:
             # The pass was not cut short, so no waiting job has a claim on a free core of an unreserved host.
-            self._feed_idle_cores(waiting.reserved)
+            if self._bookings.backed_up:
+                self._feed_idle_cores(waiting.reserved)
         reservations.end_pass()
         self._plan_review()
         if supply is not None and not self._pass_due:  # else some of the jobs that wait are about to start

@@ -16,6 +16,7 @@ from callsheet._model.abridging import abridge, qualified_name
 from callsheet._model.files import After, Comparison, Role
 from callsheet._model.options import Options
 from callsheet._model.reference import TaskReference
+from callsheet._model.requests import make
 from callsheet._model.serving import ServiceLocation
 from callsheet._model.tasks import Command
 from callsheet._record import stored
@@ -223,7 +224,7 @@ class RecordCache:
             self._warn("unstored", f'The value of "{entry.key}" cannot be stored ({error!r}).')
         else:
             self._recorder.backlog.add(len(pickled))
-            self._recorder.tell(Returned(task.id, entry.fingerprint, pickled, entry.files))
+            self._recorder.tell(make(Returned, (task.job.id, entry.fingerprint, pickled, entry.files)))
 
     def _as_reused(self, entry: Entry, answer: Answer) -> Entry:
         _, judgement, earlier, _, seen = answer

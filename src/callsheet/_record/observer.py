@@ -33,7 +33,7 @@ from callsheet._record.recorder import (
 from callsheet._record.store import Store
 from callsheet.actors.observer import HostChange, Observer
 from callsheet.actors.view import TaskDetails, TaskView
-from callsheet.statemachine.lifecycle import State
+from callsheet.statemachine.lifecycle import TERMINAL, State
 
 
 class Recording(Observer):
@@ -69,7 +69,7 @@ class Recording(Observer):
                 self._recorder.tell(Serves(task.id, spec.concurrency))
         elif task.cancel_requested and self._outlived_its_parent(task):
             self._recorder.tell(Outlived(task.id))
-        if task.cache_entry.key is not None:
+        if task.cache_entry.key is not None and task.state in TERMINAL:
             self.cache.note_change(task)  # first, so that no task is written as DONE without its value
         self._recorder.post(task)
 

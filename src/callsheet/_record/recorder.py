@@ -419,11 +419,14 @@ class Recorder(Actor):
             values_file(self._store.folder, run), [v.pickled for v in values], "values are"
         )
         if position is not None:
+            results, like = self._rows["results"], None
             for task, fingerprint, data, files in values:
                 if files is not None:
                     self._keep_files(run, task, files)
-                row, place = self._kept(fingerprint), (position, len(data), zlib.crc32(data))
-                self._rows["results"].append((run, task, *row[:4], *place, *row[4:]))
+                if fingerprint[:4] != like:  # the version and the tables, which a sweep's tasks share
+                    like, (code, _, _, _, *tables) = fingerprint[:4], self._kept(fingerprint)
+                place = position, len(data), zlib.crc32(data)
+                results.append((run, task, code, *fingerprint[4:], *place, *tables))
                 position += len(data)
 
     def _keep_output(self, pieces: list[list[Wrote]]) -> None:

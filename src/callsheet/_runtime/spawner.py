@@ -213,7 +213,7 @@ class Spawner:
         key: str | None = None,
     ) -> Handle[Any]:
         plan, function, subject, fn = prepared
-        call = None if subject is None else Call(subject, key, args, kwargs)
+        call = None if subject is None else make(Call, (subject, key, args, kwargs))
         if isinstance(function, Verdict):
             return self.admit(Job(next(_ids), name, plan), (), call, on_end, verdict=function)
         try:
@@ -235,7 +235,7 @@ class Spawner:
         files = None
         if key is not None or (plan.options is not NO_OPTIONS and plan.options.on is None):
             values = (*args, *kwargs.values()) if kwargs else args
-            if key is not None:
+            if key is not None and (isinstance(arguments, Arguments) or function.pickled.findings.puts):
                 puts = arguments.findings.puts if isinstance(arguments, Arguments) else ()
                 values += (*paths_in([*function.pickled.findings.puts, *puts]),)
             files = files_of_call(fn, values, plan.options, self._record if key else None, bool(inputs))

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from callsheet._model.options import NO_OPTIONS, Options
+from callsheet._model.requests import make
 from callsheet._model.tasks import function_name
 from callsheet._pickling.guards import Guard, guard_of
 from callsheet._pickling.modes import current_modes
@@ -130,12 +131,16 @@ class Fingerprinter:
         kwargs: Mapping[str, Any] | None,
         handles: Sequence[object],
     ) -> Fingerprint:
-        given = self.of_value((args, tuple(kwargs.items()) if kwargs else ()), handles)
+        value, parts = (args, tuple(kwargs.items()) if kwargs else ()), None
+        if not kwargs and repr_says_all(args, depth=3):  # as `of_value` would find, with less ado
+            digest = of_text(repr(value))
+        else:
+            digest, parts, _ = self.of_value(value, handles)
         version, code, variables, libraries, bound, options, inputs = taken
-        taken = Fingerprint(
-            version, code, variables, libraries, of_text(f"{bound} {given.digest}"), options, inputs
+        taken = make(
+            Fingerprint, (version, code, variables, libraries, of_text(f"{bound} {digest}"), options, inputs)
         )
-        return taken if given.parts is None else taken.with_more(given.parts)
+        return taken if parts is None else taken.with_more(parts)
 
     def of_value(self, value: object, handles: Sequence[object] = ()) -> Described:
         if repr_says_all(value):

@@ -3,6 +3,7 @@
 import os
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 from callsheet._model import named_files
@@ -28,10 +29,14 @@ def files_of_command(command: Command[Any], record: str | None) -> Files | None:
     return _files(options, record, named)
 
 
+_NUMBERS = frozenset({int, float, bool})
+
+
 def files_of_call(
     fn: object, values: Sequence[object], options: Options, record: str | None, has_handles: bool
 ) -> Files | None:
-    if record is None or options.inputs is not None:
+    has_only_numbers = type(fn) is FunctionType and _NUMBERS.issuperset(map(type, values))
+    if record is None or options.inputs is not None or has_only_numbers:
         return _files(options, record, {})
     named = as_names(named_files.in_arguments(fn, values), options.directory or "")
     return _files(options, record, named, more_to_come=has_handles)
