@@ -21,6 +21,7 @@ MEASURES = [
     ("array in", "100 MB in, ms", False),
     ("array out", "100 MB out, ms", False),
     ("true", "`true`/s", True),
+    ("sweep", "A Monte Carlo sweep, s", False),
     ("cold", "Cold start, s", False),
 ]
 # These listen on every interface or look for cloud metadata, so they get a network of only loopback.
@@ -58,10 +59,16 @@ def print_table(figures):
         medians = {name: statistics.median(each[key]) for name, each in figures.items() if key in each}
         if ours := medians.pop("callsheet", None):
             best = (max if more_is_better else min)(medians, key=medians.get, default=None)
-            ratio = f"{(ours / medians[best]) ** (1 if more_is_better else -1):.2g} x {best}" if best else ""
+            ratio = f"{(ours / medians[best]) ** (1 if more_is_better else -1):.3g} x {best}" if best else ""
             print(
                 f"| {heading} |", " | ".join(cell(each.get(key)) for each in figures.values()), f"| {ratio} |"
             )
+    if "map" in figures["callsheet"]:
+        fastest = max(
+            statistics.median(each["spawn"]) for name, each in figures.items() if name != "callsheet"
+        )
+        ratio = statistics.median(figures["callsheet"]["map"]) / fastest
+        print(f"\n`map` is {ratio:.3g} x the best other, one by one.")
 
 
 def draw_chart(figures, path):

@@ -2,15 +2,17 @@
 
 import asyncio
 import json
+import random
 import statistics
 import sys
 import time
 
 from peers import PEERS
-from workloads import first_item, make_array, noop, run_true
+from workloads import first_item, make_array, noop, option_price, run_true
 
 SECONDS = 1.0
 ARRAY_BYTES = 100_000_000
+SWEEP_TASKS, LEAST_PATHS, BLACK_SCHOLES_PRICE = 3000, 200, 10.45
 CHUNK_SIZES = (100, 1000, 10_000)
 
 
@@ -53,6 +55,20 @@ async def by_map(submit, count, chunksize=None):
     assert values[-1] == count - 1
 
 
+async def sweep_seconds(submit):
+    """Tasks of 0.1 to 100 ms. Each tenfold range of lengths has about the same share of the work."""
+    draw = random.Random(0)
+    cases = [(seed, int(LEAST_PATHS / draw.uniform(0.001, 1))) for seed in range(SWEEP_TASKS)]
+    start = time.perf_counter()
+    if hasattr(submit, "runtime"):
+        prices = [price async for price in submit.runtime.map(option_price, cases)]
+    else:
+        prices = [await pending for pending in [submit(option_price, case) for case in cases]]
+    took = time.perf_counter() - start
+    assert abs(statistics.mean(prices) - BLACK_SCHOLES_PRICE) < 0.1
+    return took
+
+
 async def commands(submit, count):
     if not hasattr(submit, "runtime"):
         return await one_by_one(submit, run_true, count)
@@ -80,6 +96,7 @@ async def measure(name, only):
             figures["map"] = max(
                 [await rate(lambda count, n=n: by_map(submit, count, n)) for n in CHUNK_SIZES]
             )
+        figures["sweep"] = await sweep_seconds(submit)
         figures["true"] = await rate(lambda count: commands(submit, count))
         array = make_array(ARRAY_BYTES)
         figures["array in"] = await median_seconds(lambda: call(first_item, array), 5) * 1e3

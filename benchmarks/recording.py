@@ -41,7 +41,8 @@ async def rate(tasks, record=None, **options):
 
 async def one_round(tasks, folder):
     return {
-        "no record": await rate(tasks),
+        "no record": await rate(tasks, handles=True),  # which makes each item a task, as a record does
+        "no record, in runs": await rate(tasks),
         "recorded": await rate(tasks, f"{folder}/plain"),
         "recorded, with keys": await rate(tasks, f"{folder}/keyed", key=str),
         "resumed, all reused": await rate(tasks, f"{folder}/keyed", key=str),

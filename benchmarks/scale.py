@@ -32,6 +32,10 @@ async def efficiency(rt):
     for name, durations in [("1 ms", [0.001] * 6000), ("0.1 ms to 1 s", mix)]:
         took = await run_all(rt, spin, durations)
         print(f"Tasks of {name}: {sum(durations) / CORES / took:.0%} of ideal")
+        start = time.perf_counter()
+        async for _ in rt.map(spin, durations):
+            pass
+        print(f"The same by map: {sum(durations) / CORES / (time.perf_counter() - start):.0%}")
 
 
 async def growth(rt):
@@ -80,6 +84,7 @@ async def cpu(rt):
     print("| Tasks | Application | Agent | Worker |\n|---|---|---|---|")
     for name, run, count, own in [
         ("No-ops by `map`", by_map, 100_000, 0),
+        ("No-ops by `spawn`", lambda count: run_all(rt, noop, range(count)), 50_000, 0),
         ("Tasks of 1 ms", lambda count: run_all(rt, spin, [0.001] * count), 4000, 0.001),
         ("No-ops, one at a time", one_at_a_time, 4000, 0),
     ]:
@@ -100,7 +105,7 @@ async def loop_delay(rt):
             delays.append(time.perf_counter() - due)
 
     ticker = asyncio.create_task(tick())
-    async for _ in rt.map(noop, range(150_000)):
+    async for _ in rt.map(noop, range(400_000)):
         pass
     ticker.cancel()
     p99 = statistics.quantiles(delays, n=100)[98]

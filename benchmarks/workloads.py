@@ -1,5 +1,7 @@
 """Functions that every runtime under test can import."""
 
+import math
+import random
 import subprocess
 import time
 
@@ -26,6 +28,15 @@ def spin(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until:
         pass
+
+
+def option_price(case):
+    """One point of a Monte Carlo sweep: a European call, from so many simulated paths."""
+    seed, paths = case
+    draw, total = random.Random(seed).gauss, 0.0
+    for _ in range(paths):
+        total += max(100 * math.exp(0.03 + 0.2 * draw(0, 1)) - 100, 0)
+    return math.exp(-0.05) * total / paths
 
 
 SCALE = 2

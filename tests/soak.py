@@ -2,7 +2,8 @@
 
     python tests/soak.py [TASKS] [SEED] [CORES]
 
-The tasks run on two cores. Then a hundredth as many run on a large node, of 256 cores unless that is given.
+The tasks run on two cores: most side by side, some one at a time, as on the direct path, and some by `map`,
+in runs. Then a hundredth as many run on a large node, of 256 cores unless that is given.
 Under Dragon's launcher they run on Dragon, which must have one node.
 
 Every task that starts appends its number to one file, so a second run of any cannot go unnoticed.
@@ -22,7 +23,7 @@ from collections import Counter
 
 import psutil
 
-from callsheet import Command, Runtime, Settings, State, Task, context
+from callsheet import Command, Runtime, Settings, State, Task, TaskFailed, context
 from callsheet.backends.system.processes import child_ids
 
 IN_FLIGHT = 400
@@ -52,6 +53,8 @@ KINDS = {
     "booked": 20,
     "hog": 3,
 }
+KINDS_OF_ITEMS = {"quiet": 5000, "loud": 10, "segfaults": 1}
+MAP_ITEMS = 2000
 OPTIONS = {
     "times out": {"timeout": 0.01},
     "ranks": {"ranks": 2},
@@ -83,6 +86,10 @@ def work(number, kind, bookings, nap, ballast=b""):
     time.sleep({"times out": 3600, "hog": 3600, "cancelled": number % 7 * 3e-4}.get(kind, nap))
     del taken
     return number + len(ballast)
+
+
+def work_on(item):
+    return work(*item)
 
 
 def describe(number, kind, bookings, nap):
@@ -160,7 +167,7 @@ class Soak:
         self.finished = array.array("b", bytes(total))
         self.next_number = 0
 
-    async def run(self, rt, agents, until, order, blows, nap=0):
+    async def run(self, rt, agents, until, order, blows, nap=0, in_flight=IN_FLIGHT, by_map=False):
         """Run the tasks below a number, while dealing blows in the given order."""
 
         async def client():
@@ -176,12 +183,32 @@ class Soak:
                 self.outcomes[await verify(number, kind, handle)] += 1
                 self.finished[number] = handle.state is State.DONE
 
+        async def mapper():
+            while (first := self.next_number) < until:
+                self.next_number = min(first + MAP_ITEMS, until)
+                await self.map(rt, range(first, self.next_number))
+
         async with asyncio.TaskGroup() as group:
             striker = group.create_task(
                 strike_at_random(agents, random.Random(self.draw.random()), order, blows)
             )
-            await asyncio.gather(*(client() for _ in range(IN_FLIGHT)))
+            await asyncio.gather(*([mapper()] if by_map else (client() for _ in range(in_flight))))
             striker.cancel()
+
+    async def map(self, rt, numbers):
+        """A failure ends a map, so the items after it count as cancelled."""
+        kinds = self.draw.choices(list(KINDS_OF_ITEMS), list(KINDS_OF_ITEMS.values()), k=len(numbers))
+        items, read = [(*each, self.bookings, 0) for each in zip(numbers, kinds, strict=True)], 0
+        try:
+            async with asyncio.timeout(HUNG_AFTER):
+                async for value in rt.map(work_on, items):
+                    assert value == numbers[read], (numbers[read], value)
+                    self.finished[value], read = True, read + 1
+        except TaskFailed as error:
+            failure = error.failure
+            possible = [FAILURES.get(kinds[read]), ("crashed", "SIGKILL"), ("lost", None)]
+            assert (failure.kind, failure.signal) in possible, (kinds[read], failure)
+        self.outcomes.update({"done": read, "ended with their map": len(numbers) - read})
 
 
 async def fill_and_cancel(rt, cores):
@@ -200,7 +227,10 @@ async def soak(small_total, seed, cores):
         async with Runtime(cores=2, grace=0.2, settings=SETTINGS) as rt:
             agents = await agent_finder(rt)
             for until in (small_total // 10, small_total):
-                await tasks.run(rt, agents, until, BLOWS, blows)
+                left = until - tasks.next_number
+                await tasks.run(rt, agents, until - left // 4, BLOWS, blows)
+                await tasks.run(rt, agents, until - left // 5, BLOWS, blows, in_flight=1)
+                await tasks.run(rt, agents, until, BLOWS, blows, by_map=True)
                 sizes.append(footprint(psutil.Process()))
         async with Runtime(cores=cores, grace=0.2, settings=SETTINGS) as rt:
             agents = await agent_finder(rt)

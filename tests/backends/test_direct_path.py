@@ -12,7 +12,7 @@ import pytest
 from callsheet import Runtime, Settings, State, Task, TaskFailed, TaskTimeout, context
 from callsheet.backends.agents.direct import DirectPath
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 
 
 def segfault():

@@ -19,7 +19,7 @@ from callsheet import Observer, Runtime, Settings, Task, TaskCanceled, TaskFaile
 from callsheet._runtime import map_runs
 from callsheet.actors import Submitter
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 MANY, ODD = 3000, 2500
 # So that a busy machine still gives runs of many items.
 PATIENT = Settings(batch_seconds=0.2)

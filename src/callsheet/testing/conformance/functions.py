@@ -2,13 +2,14 @@
 
 import functools
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 import pytest
 
-from callsheet import Runtime, Settings, State, Task, context
+from callsheet import Runtime, Settings, State, Task, TaskFailed, context
 from callsheet.testing.conformance.support import Checks, Gate, failed, lines, needs, states
 
 
@@ -136,3 +137,28 @@ class FunctionChecks(Checks):
         assert all(word in str(error) for word in ('"clean"', '"load"', "ValueError: invalid literal"))
         assert isinstance(error.__cause__, ValueError)
         assert states(plot) == [State.NEW, State.FAILED]
+
+    @needs("functions")
+    @pytest.mark.parametrize("way", ["one at a time", "by map"])
+    async def test_crash_amid_many_brief_calls_is_that_of_its_own_call(self, rt: Runtime, way: str) -> None:
+        """A backend with agents has a faster path for each of these ways."""
+        count = (1000 if way == "by map" else 30) if self._has_warm_workers else 3
+
+        def work(number: int) -> int:
+            if number >= count - 1:
+                print(f"from {number}", file=sys.stderr, flush=True)
+            return os._exit(3) if number == count else number
+
+        values = []
+
+        async def read() -> None:
+            if way == "by map":
+                async for value in rt.map(work, range(count + 2)):
+                    values.append(value)
+            for number in range(len(values), count + 1):
+                values.append(await rt.spawn(Task(work, (number,))))
+
+        with pytest.raises(TaskFailed) as raised:
+            await read()
+        assert values == list(range(count))
+        assert (raised.value.failure.exit_code, raised.value.failure.stderr_tail) == (3, f"from {count}\n")
