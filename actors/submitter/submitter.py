@@ -176,7 +176,7 @@ class Submitter(Actor):
         launch_ids |= holders - self._losses.quarantined.keys()
         in_use = [] if self._launches else [*self._bookings.hosts_in_use(), *+self._bookings.counted.taken]
         waiting = [*self._waiting.queues, *self._waiting.parked, *self._blocked.held_up]
-        return [*waiting, *self._where, *launch_ids, *core_queue_ids, *in_use, *self._reordering]
+        return [*waiting, *self._where, *launch_ids, *core_queue_ids, *in_use]
 
     def on_job(self, job: Job) -> None:
         if (task := job.id) < 0:
@@ -260,6 +260,8 @@ class Submitter(Actor):
         self._request_pass()
 
     def on_break_deadlock(self, message: BreakDeadlock) -> None:
+        for failing, verdict in self._blocked.review():  # since a holder may have ended after the last pass
+            self._drop_all(failing, verdict)
         queue = self._where.get(message.task)
         verdicts = self._blocked.confirm(message.situation)
         if isinstance(queue, JobQueue) and queue.demand in verdicts:

@@ -228,3 +228,31 @@ def test_jobs_that_are_taken_back_for_a_more_urgent_one_come_to_rest():
         submitter -> monitor: Withdraw(n1); monitor -> backend: Withdraw(n1)
     """
     assert endings(Scenario(tasks, [Host("n1", 1), Host("n2", 1)]), story) == "DONE DONE DONE DONE DONE"
+
+
+def test_cancelling_a_future_does_not_wait_for_a_host_that_is_already_lost():
+    story = """
+        app spawns a; app spawns b; tasks -> submitter: Job(b); submitter -> submitter: Schedule()
+        host n1 is lost for good; backend -> monitor: HostLost(n1); monitor -> submitter: HostLost(n1)
+        app cancels the future of b; app takes a call from another thread
+        tasks -> submitter: CancelUnstarted()
+    """
+    assert (
+        endings(Scenario([task("a"), task("b")], [Host("n1", 1)], through="executor"), story) == "lost lost"
+    )
+
+
+def test_sub_task_is_not_failed_for_a_deadlock_that_a_crash_has_just_broken():
+    tasks = [task(name, resources={"licence": 1}) for name in "abcd"]
+    scenario = Scenario(tasks, parents={"c": "a", "d": "b"}, resources={"licence": 2}, warm=False)
+    story = """
+        app spawns a; app spawns b; tasks -> submitter: Job(b); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(b); monitor -> backend: Launch(b); a starts; b starts
+        a spawns a child; a waits for a child; b spawns a child; b waits for a child
+        backend -> monitor: Requested(b, BeginWait); monitor -> tasks: RequestArrived(b, BeginWait)
+        tasks -> tasks: Waits(b, d); tasks -> submitter: Lend(b, FOR_SUB_TASKS)
+        submitter -> submitter: Schedule(); submitter -> tasks: HeldByWaiters()
+        b segfaults; backend -> monitor: Exited(b, code -11); monitor -> submitter: Released(b)
+        tasks -> submitter: BreakDeadlock(c)
+    """
+    assert endings(scenario, story) == "DONE crashed DONE CANCELED"

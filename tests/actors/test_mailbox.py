@@ -52,8 +52,8 @@ def test_actor_is_fed_from_its_own_stream_in_bounded_batches(pair):
     second.tell("other")
     dispatcher.deliver(until=0)
     assert (first.actor.heard, second.actor.heard) == (list(range(64)), [])
-    assert first._receiver.receive_nowait() == tuple(range(64, 100))
-    assert second._receiver.receive_nowait() == ("other",)
+    assert first._receiver.receive_nowait() == list(range(64, 100))
+    assert second._receiver.receive_nowait() == ["other"]
 
 
 def test_actor_that_talks_to_itself_starves_no_other(pair):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from callsheet import Settings
 from callsheet._model.facts import Alive, Output, Started
+from callsheet.backends.node.agent.pause import Pause
 from callsheet.backends.node.agent.worker_channel import WorkerChannel
 from callsheet.backends.node.worker.journal import create_journal
 from callsheet.backends.node.worker.reporter import Reporter
@@ -77,7 +78,7 @@ def test_agent_knows_every_earlier_result_and_the_culprit_whenever_a_task_could_
         stack.callback(os.close, journal := create_journal())
         listener, results = Listener(), []
         reporter = Reporter(workers, journal, batch_seconds=3600, queue=())
-        channel = WorkerChannel(reactor, Settings(), agents, journal, listener, lambda: None)
+        channel = WorkerChannel(reactor, Settings(), agents, journal, listener, lambda: None, Pause())
         for number, (brief, phases, size, looks) in enumerate(ranks):
             reporter.expects_brief = brief
             for phase in phases:

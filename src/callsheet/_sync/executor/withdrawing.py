@@ -47,8 +47,9 @@ class WithdrawingSubmitter(Submitter):
             where = self._where.get(task)
             if isinstance(where, Launch) and where.core_queue in self._bookings.backed_up:
                 core_queue = self._bookings.backed_up[where.core_queue]
-                request.core_queues[core_queue.id] = core_queue.host
-                self._withdraw(core_queue)
+                if self._bookings.is_up(core_queue.host):  # else it would never answer
+                    request.core_queues[core_queue.id] = core_queue.host
+                    self._withdraw(core_queue)
         self._requests.append(request)
         self._cancel_queued(request, message.tasks)
         self._answer()

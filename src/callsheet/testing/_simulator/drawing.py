@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
-from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -21,8 +20,9 @@ from callsheet._model.settings import GIB
 from callsheet._model.tasks import Command, Description, Task
 from callsheet.testing._simulator.clusters.scripts import ITEM_BYTES
 from callsheet.testing._simulator.rules.refusals import is_refused, is_short_of_resources
-from callsheet.testing._simulator.scenario import FEATURES, IN_RUNS, USUAL_SETTINGS, Scenario
+from callsheet.testing._simulator.scenario import FEATURES, USUAL_SETTINGS, Scenario
 from callsheet.testing._simulator.schedules import SEEDS
+from callsheet.testing._simulator.themes import THEMES
 
 _NAMES = "abcdefghijkl"
 _RESOURCES = {"licence": 2, "seat": 1}
@@ -66,7 +66,9 @@ _OPTIONS: dict[str, list[dict[str, Any]]] = {
         {"retry": Retry(1, delay=2)},
         {
             "retry": Retry(
-                2, on=["raised", "crashed", "timeout", "stalled", "lost", "launch", "output"], scale=2
+                2,
+                on=["raised", "crashed", "timeout", "stalled", "lost", "launch", "output", "memory"],
+                scale=2,
             )
         },
     ],
@@ -113,7 +115,7 @@ _TOGETHER = (
     *("commands, files", "servers, timeouts"),
 )
 _SHARE_OF_OTHERS = 0.3
-_ODDS_OF_A_FAST_PATH = 0.04
+_ODDS_OF_A_THEME = 0.25
 _NEED_AGENTS = {"objects", "servers", "children", "generators", "elastic", "agent"}
 # The features of a user's backend that each needs.
 _NEEDS = {
@@ -150,8 +152,8 @@ def scenario_from(
     seed: bytes, backend: BackendLimits | None = None, has_own_submitter: bool = False
 ) -> Scenario:
     random = Random(b"scenario" + seed)
-    if backend is None and not has_own_submitter and random.random() < _ODDS_OF_A_FAST_PATH:
-        return _on_a_fast_path(random)
+    if backend is None and not has_own_submitter and random.random() < _ODDS_OF_A_THEME:
+        return random.choice(THEMES)(random)
     used = _features(random, backend)
     drawing = _Drawing(random, used, _hosts(random, used, backend), backend)
     ways = ["map", "unordered map", "map of handles", *["executor"] * (0 if has_own_submitter else 2)]
@@ -179,21 +181,6 @@ def scenario_from(
         max_workers=max(most_cores, 1) if "most workers" in used else None,
         stored=[name for name in drawing.keyed if random.random() < 0.6] if "keys" in used else None,
     )
-
-
-def _on_a_fast_path(random: Random) -> Scenario:
-    """Runs and the direct path are only for plain tasks, and only once some have been brief."""
-    hosts, features = [Host("n1", random.randint(1, 2))], [*FEATURES, "agent"]
-    if random.random() < 0.5:
-        items = [Task(print, name=name) for name in ascii_lowercase[: 14 * hosts[0].cores - 2]]
-        return Scenario(items, hosts, features=features, through=random.choice(IN_RUNS))
-    names, settings = _NAMES[:5], replace(USUAL_SETTINGS, calls_before_direct=1)
-    tasks = [
-        Task(print, name=name, after=[*names[:at][-1:]] * (random.random() < 0.9))
-        for at, name in enumerate(names)
-    ]
-    generators = {names[-1]: 2} if random.random() < 0.3 else None
-    return Scenario(tasks, hosts, features=features, settings=settings, items=generators)
 
 
 def _features(random: Random, backend: BackendLimits | None) -> set[str]:

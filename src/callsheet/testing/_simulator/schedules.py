@@ -46,6 +46,17 @@ _WEIGHTS = {
     "late": 4,
     "duplicate": 2,
 }
+# These are possible only in some scenarios, and would there be outnumbered by the others of their kind.
+_RARE_VERBS = dict.fromkeys(
+    (
+        "outgrows its memory",
+        "finds a file amiss",
+        "nears its end",
+        "returns early",
+        "turns slow to read from",
+    ),
+    4,
+)
 _USUAL_WEIGHT, _LEAST_POOL = 6, 16
 
 
@@ -121,7 +132,10 @@ def _fault(world: World, kinds: set[str], random: Random) -> Step | None:
     weights = {} if _has_just_started(world) else _WEIGHTS
     pool = [steps for kind, steps in by_kind.items() for _ in range(weights.get(kind, _USUAL_WEIGHT))]
     choice = random.randrange(max(len(pool), _LEAST_POOL))
-    return random.choice(pool[choice]) if choice < len(pool) else None
+    if choice >= len(pool):
+        return None
+    steps = pool[choice]
+    return random.choices(steps, [_RARE_VERBS.get(getattr(each.message, "verb", ""), 1) for each in steps])[0]
 
 
 def schedules() -> st.SearchStrategy[Schedule]:
