@@ -516,6 +516,8 @@ class Submitter(Actor):
         if queue.is_coreless:
             # It takes no core from anyone.
             left_out = set(reserved) if GPUS in queue.extras or MEMORY in queue.extras else set()
+            if self._supply is not None:
+                left_out |= self._supply.too_brief(queue)
             # Services and sub-tasks have no limit, since the tasks that wait for them may have filled it.
             if job.plan.service is None and job.lineage is None:
                 most = self.settings.coreless_ranks

@@ -256,3 +256,11 @@ def test_sub_task_is_not_failed_for_a_deadlock_that_a_crash_has_just_broken():
         tasks -> submitter: BreakDeadlock(c)
     """
     assert endings(scenario, story) == "DONE crashed DONE CANCELED"
+
+
+def test_task_without_cores_keeps_off_a_host_that_ends_within_its_timeout():
+    story = """
+        host n1 nears its end; backend -> monitor: HostEnds(n1); monitor -> submitter: HostEnds(n1)
+        backend -> monitor: HostEnds(n1); monitor -> submitter: HostEnds(n1); app spawns a
+    """
+    assert endings(Scenario([task("a", cores=0, timeout=10)], features=ELASTIC), story) == "launch"
