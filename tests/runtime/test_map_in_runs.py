@@ -272,3 +272,19 @@ def test_runs_need_no_event_loop(lengths):
     with sync.Runtime(cores=2, settings=PATIENT) as rt:
         assert list(rt.map(with_one_odd(print), range(MANY))) == [*range(ODD), None, *range(ODD + 1, MANY)]
     assert sum(lengths) > MANY // 3
+
+
+async def test_values_can_be_read_after_the_runtime_has_closed(lengths):
+    is_exhausted, read = False, []
+
+    def source():
+        nonlocal is_exhausted
+        yield from range(MANY)
+        is_exhausted = True
+
+    async with Runtime(cores=2, settings=Settings(batch_seconds=100)) as rt:
+        values = rt.map(abs, source())
+        while not is_exhausted:
+            read.append(await anext(values))
+    assert read + [each async for each in values] == list(range(MANY))
+    assert lengths

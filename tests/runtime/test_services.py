@@ -480,3 +480,10 @@ async def test_async_method_that_blocks_its_loop_shows_where(concurrency):
                 assert "in fetch" in stack
         assert stack.index("in fetch") < stack.index("in read_slowly")
         await rt.aclose(cancel=True)
+
+
+async def test_server_that_is_never_ready_names_the_file_that_has_its_output(rt, tmp_path):
+    log = tmp_path / "server.log"
+    server = rt.spawn(Service(Command(["echo", "starting"], stdout=log), ready=PORT))
+    await server.wait()
+    assert server.failure.message.endswith(f"Its output is in {log}.")

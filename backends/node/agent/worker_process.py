@@ -231,7 +231,6 @@ class WorkerProcess:
             if self._calls is not None and stopping:
                 self._calls.pause()
             self._is_unwanted |= stopping
-            self._run.end_with_this_item()
             self._delayed_signals.append(_DelayedSignal(number, stopping))
             self._send_signals()
 
@@ -544,6 +543,7 @@ class WorkerProcess:
         if not (self._has_started or any(each.number == signal.SIGKILL for each in self._delayed_signals)):
             return
         has_ended = self._activity is Activity.FINISHED or self._death is not None
+        self._run.end_with_this_item()
         for delayed in self._delayed_signals:
             if delayed.stopping and not has_ended:
                 self._stopped = True

@@ -58,12 +58,13 @@ class FunctionSpawning:
         assert isinstance(function, FunctionSnapshot)
         self._ready, self._plan, self._function, self._name = ready, plan, function, name
         self._arguments = ready().snapshots.arguments
+        self._observers = ready().engine.observers
         self._is_settled = False
         self._most_bytes = ready().engine.settings.send_ahead_bytes // 2
         self._classes = dict.fromkeys(function.classes)  # to which the values may refer
 
     def is_observed(self) -> bool:
-        observers = self._ready().engine.observers
+        observers = self._observers
         return bool(observers.on_spawned or observers.on_changed or observers.on_wrote)
 
     def pickled(self, item: object) -> bytes | None:

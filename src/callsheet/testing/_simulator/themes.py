@@ -58,7 +58,8 @@ def _parents_that_hold_what_their_children_need(random: Random) -> Scenario:
     tasks = [*_tasks("ab", **held), *_tasks("cd", **held), *_tasks("e", **_one_of(random, {}, held))]
     parents = {"c": "a", "d": "b"} | _one_of(random, {}, {"e": "a"}, {"e": "b"})
     host = Host("n1", random.randint(2, 3), gpus=("0", "1"), memory=2 * GIB)
-    return Scenario(tasks, [host], parents=parents, resources={"licence": 2})
+    features = random.choice([FEATURES, FEATURES, _ELASTIC])
+    return Scenario(tasks, [host], features=features, parents=parents, resources={"licence": 2})
 
 
 def _more_waiting_parents_than_loans(random: Random) -> Scenario:
@@ -78,6 +79,15 @@ def _calls_in_a_circle(random: Random) -> Scenario:
     return Scenario(
         tasks, calls=dict.fromkeys("bcdef", "a"), parents={"d": "b", "e": "b", "f": random.choice("bc")}
     )
+
+
+def _calls_that_wait_for_tasks(random: Random) -> Scenario:
+    tasks = [
+        Service(object, name="a", retry=Retry(1)),
+        *_tasks("b"),
+        *_tasks("c", after=["b"], retry=Retry(1)),
+    ]
+    return Scenario([*tasks, *_tasks("de", retry=Retry(1))], calls=dict.fromkeys("cde", "a"))
 
 
 def _unread_streams(random: Random) -> Scenario:
@@ -131,6 +141,7 @@ THEMES: list[Callable[[Random], Scenario]] = [
     _parents_that_hold_what_their_children_need,
     _more_waiting_parents_than_loans,
     _calls_in_a_circle,
+    _calls_that_wait_for_tasks,
     _unread_streams,
     _too_many_items,
     _retries_with_more_memory,

@@ -41,7 +41,9 @@ def check_cause(
         case FailureKind.LOST:
             true = cluster.hurried or any(each and each.troubled for each in (rank, rank and rank.home))
         case FailureKind.PREEMPTED:
-            true = cause.host in cluster.were_taken
+            # What had not started has lost nothing, and goes elsewhere.
+            was_called_off = all(isinstance(each.end, Exited) and not each.started for each in ranks)
+            true = cause.host in cluster.were_taken and not (ranks and was_called_off and not cluster.hurried)
         case FailureKind.LAUNCH if cause.message == NO_HOST_COMES:
             true = cluster.troubled or (cluster.has_brief_hosts and bool(task.options.timeout))
         case FailureKind.LAUNCH if "() failed, not the task" in cause.message:

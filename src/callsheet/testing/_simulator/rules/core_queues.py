@@ -27,10 +27,13 @@ class CoreQueueRules:
             set()
         )  # those that are new, or in which a task has ended, since the last review
         self._stuck: list[int] = []
+        self._lending: set[int] = set()  # the core queues whose task has begun to wait
+        self._urgencies: set[object] = set()  # of all jobs so far
 
     def hear(self, message: Any) -> None:
         """Call it before the books hear the message."""
         books = self._books
+        self._were_withdrawing = set(books.withdrawing)
         if self._last_seconds is None:  # one that was found full then is looked at again only when it moves
             self._disturbed.update(books.core_queues())
         if (
@@ -43,6 +46,7 @@ class CoreQueueRules:
             self._all_were_brief &= message.seconds <= BRIEF
             self._moved.add(launch.core_queue)
             self._disturbed.discard(launch.core_queue)
+            self._lending.discard(launch.core_queue)
         elif type(message) is m.ReviewCoreQueues:
             backed_up = [key for key, line in books.core_queues().items() if len(line) > 1]
             self._stuck = [
@@ -71,6 +75,7 @@ class CoreQueueRules:
             "it is large": not self._is_small(job),
             "that core queue is full": len(line) >= self._window.size or not self._sends_ahead,
             "that core queue is being withdrawn": launch.core_queue in books.withdrawing,
+            "the task before it waits": launch.core_queue in self._lending,
             "a core is free": has_free_core
             and is_first
             and len(books.waiting) == 1
@@ -100,6 +105,13 @@ class CoreQueueRules:
     def check_withdrawals(self, message: Any) -> None:
         """Call it once the books have all that the submitter said."""
         books, lines = self._books, self._books.core_queues()
+        if type(message) is m.Lend and message.loan is not None:
+            lenders = (books.launches[each] for each in books.loans)
+            self._lending.update(each.core_queue or 0 for each in lenders if each.job.id == message.task)
+        elif type(message) is Job and message.id in books.waiting:
+            self._urgencies.add(books.urgency(message))
+            if len(self._urgencies) == 1 and not books.withdrawing <= self._were_withdrawing:
+                raise Broken("Brief tasks are sent ahead", f"they are taken back for {message.name}")
         for key in books.withdrawing & lines.keys():
             self._ahead.difference_update(each.attempt for each in lines[key])
         if type(message) is m.ReviewCoreQueues and not books.withdrawing >= set(self._stuck):

@@ -6,7 +6,7 @@ from typing import Any
 
 from callsheet._model import facts
 from callsheet._model.facts import StreamName
-from callsheet._model.requests import Signal
+from callsheet._model.requests import Launch, Signal
 from callsheet._model.serving import ServiceLocation
 from callsheet.actors import messages as m
 from callsheet.actors.observer import HostChange, Observer
@@ -34,6 +34,8 @@ class Observing(Observer):
         self._noticed: dict[int, object] = {}  # what a task had when its waiters were last woken
         self._running: set[int] = set()  # by launch id, as the monitor knows them
         self._shortages = 0
+        self._surveys: Counter[int] = Counter()  # that may still be answered, by task
+        self._sub_tasks: set[int] = set()  # launch ids
         self.unread: set[int] = set()
         app.on_news = self._on_news
         stage.observers.replace([*app.observers, self])
@@ -65,7 +67,7 @@ class Observing(Observer):
         if (
             is_up == (host in self._hosts)
             or (reason != "" if is_up else not reason)
-            or not isinstance(change, HostChange)
+            or change not in ("joined", "left", "lost")  # as a record has them
         ):
             raise Broken(_OBSERVED, f"it hears that {host} has {change}: {reason!r}")
         self._hosts ^= {host}
@@ -149,6 +151,8 @@ class Observing(Observer):
                 raise Broken(
                     "stacks() gives those of the task's live ranks", f"it lacks that of rank {message.rank}"
                 )
+        self._see_surveys(message, sent)
+        self._see_releases(sent)
         if type(message) is facts.HostLost and message.returning and message.host not in self._were_up:
             for each in (each for each in sent if each.kind is facts.HostLost and each.message.returning):
                 raise Broken("A host's loss is told once", f"that of {each.message.host} is told again")
@@ -166,11 +170,34 @@ class Observing(Observer):
                     each.message.launch_id if each.kind is m.Seal else each.message.launch.attempt
                 )
 
+    def _see_surveys(self, message: Any, sent: Sequence[Step]) -> None:
+        if type(message) is m.Survey:
+            self._surveys[message.task] += 1
+        for answer in (each.message for each in sent if each.kind is m.StacksArrived):
+            if not self._surveys[answer.task]:
+                raise Broken("stacks() gives those of the task's live ranks", "nobody has asked for them")
+            self._surveys[answer.task] -= 1
+
+    def _see_releases(self, sent: Sequence[Step]) -> None:
+        """A sub-task's cores must not be free before its parent is known to want them back."""
+        for each in sent:
+            if each.kind is Launch and each.message.job.lineage is not None:
+                self._sub_tasks.add(each.message.attempt)
+        for each in (each for each in sent if each.kind in (m.Released, m.ReleasedChild)):
+            if (each.kind is m.ReleasedChild) != (each.message.launch_id in self._sub_tasks):
+                raise Broken("Just a sub-task's cores go back by way of the tasks", f"not {each.message}")
+
     # Once all messages have been delivered
 
     def check(self, next_timer: Step | None, books: Books) -> None:
         if self._hosts != books.up.keys():
             raise Broken(_OBSERVED, f"it takes the hosts to be {sorted(self._hosts)}")
+        for launch in books.unconfirmed:
+            ranks = self._cluster.of(launch)
+            if ranks and all(rank.end and self._cluster.health[rank.slot.host] == "up" for rank in ranks):
+                raise Broken(
+                    "Cores come back once a lost task is known to be gone", f"not those of {ranks[0]}"
+                )
         for task in self._app.table.live.values():
             if self._noticed.get(task.id, _NOTHING_YET) != _readable(task) and task.finished is None:
                 raise Broken("Every waiter wakes", f"none has heard that {task.name} has {_readable(task)}")
