@@ -3,13 +3,16 @@
 Every test first has enough brief items for runs to form, and then one that does something more.
 """
 
+import contextlib
 import faulthandler
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import anyio
@@ -231,7 +234,7 @@ async def test_source_is_read_no_further_than_the_window(lengths):
     assert sum(lengths) > MANY // 3
 
 
-async def test_rest_of_a_run_waits_for_room_among_the_pending_tasks(lengths):
+async def test_rest_of_a_run_is_not_refused_for_the_pending_tasks(lengths):
     async with Runtime(cores=2, settings=Settings(pending_tasks=3, batch_seconds=0.2)) as rt:
         assert [each async for each in rt.map(with_one_odd(print), range(MANY))][ODD - 1 :][:3] == [
             ODD - 1,
@@ -274,17 +277,104 @@ def test_runs_need_no_event_loop(lengths):
     assert sum(lengths) > MANY // 3
 
 
-async def test_values_can_be_read_after_the_runtime_has_closed(lengths):
-    is_exhausted, read = False, []
+async def read_until_exhausted(rt, work):
+    """Return the values so far and the map, once that has taken its last item."""
+    reading, read = anyio.CancelScope(), []
 
     def source():
-        nonlocal is_exhausted
         yield from range(MANY)
-        is_exhausted = True
+        reading.cancel()
 
-    async with Runtime(cores=2, settings=Settings(batch_seconds=100)) as rt:
-        values = rt.map(abs, source())
-        while not is_exhausted:
-            read.append(await anext(values))
-    assert read + [each async for each in values] == list(range(MANY))
+    values = rt.map(work, source())
+    with reading:
+        async for value in values:
+            read.append(value)
+    return read, values
+
+
+def waiting_at_the_end(gate, act):
+    """The third item from the end waits for the gate, and then does what leaves the last two over."""
+    os.mkfifo(gate)
+    return lambda number: (gate.read_text(), act())[1] if number == MANY - 3 else number
+
+
+@pytest.mark.parametrize("act", [print, Unloadable])
+async def test_closing_waits_for_every_item_that_was_taken(lengths, tmp_path, act):
+    async with (
+        anyio.create_task_group() as group,
+        Runtime(cores=2, settings=Settings(batch_seconds=100)) as rt,
+    ):
+        read, values = await read_until_exhausted(rt, waiting_at_the_end(tmp_path / "gate", act))
+        group.start_soon(anyio.to_thread.run_sync, (tmp_path / "gate").write_text, "")
+    if act is print:
+        assert read + [each async for each in values] == [*range(MANY - 3), None, MANY - 2, MANY - 1]
+    else:
+        rest, error = await until_failure(values)
+        assert (read + rest, error.failure.kind) == (list(range(MANY - 3)), "serialization")
+    assert lengths
+
+
+async def test_closing_with_cancel_is_raised_in_its_turn(lengths, tmp_path):
+    rt = Runtime(cores=2, settings=Settings(batch_seconds=100))
+    read, values = await read_until_exhausted(rt, waiting_at_the_end(tmp_path / "gate", print))
+    await rt.aclose(cancel=True)
+    rest, error = await until_failure(values)
+    assert (read + rest, type(error)) == (list(range(len(read + rest))), TaskCanceled)
+    assert lengths
+
+
+@pytest.mark.parametrize("after", range(ODD, ODD + 5))
+async def test_map_that_another_coroutine_closes_yields_no_item_out_of_turn(rt, after):
+    values, read = rt.map(lambda number: time.sleep(0.0001) or number, itertools.count()), []
+    async with anyio.create_task_group() as group:
+        with contextlib.suppress(TaskCanceled):
+            async for value in values:
+                read.append(value)
+                if value == after:
+                    group.start_soon(values.aclose)
+    assert read == list(range(len(read)))
+
+
+async def test_handle_by_id_never_gives_another_items_outcome(lengths, tmp_path):
+    os.mkfifo(ids := tmp_path / "ids")
+    os.mkfifo(gate := tmp_path / "gate")
+
+    def wait():
+        ids.write_text(str(context().task_id))
+        print(gate.read_text())
+        return "its own"
+
+    async def read(values):
+        assert len([each async for each in values]) == MANY
+
+    async with (
+        Runtime(cores=2, settings=Settings(batch_seconds=100)) as rt,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(read, rt.map(with_one_odd(wait), range(MANY)))
+        waiting = int(await anyio.to_thread.run_sync(ids.read_text))
+        neighbours = []
+        for other in (waiting - 1, waiting + 1):
+            with contextlib.suppress(KeyError):  # it is in another run, which has ended
+                neighbours.append(rt[other])
+        handle = rt[waiting]
+        await anyio.to_thread.run_sync(gate.write_text, "opened")
+        assert (handle.id, await handle, handle.stdout) == (waiting, "its own", "opened\n")
+        assert neighbours
+        for neighbour in neighbours:
+            with contextlib.suppress(LookupError):
+                assert await neighbour == ODD + neighbour.id - waiting
+
+
+def test_item_is_found_by_its_id_without_an_event_loop(lengths, tmp_path):
+    os.mkfifo(ids := tmp_path / "ids")
+
+    def hang():
+        ids.write_text(str(context().task_id))
+        signal.pause()
+
+    with sync.Runtime(cores=2, settings=PATIENT) as rt, ThreadPoolExecutor() as threads:
+        reading = threads.submit(list, rt.map(with_one_odd(hang), range(MANY)))
+        assert rt[ids.read_text()].cancel() is True
+        assert isinstance(reading.exception(), TaskCanceled)
     assert lengths

@@ -9,7 +9,7 @@ import pytest
 
 from callsheet import Command, Service, Task
 from callsheet._record.cache import RecordCache
-from callsheet._runtime.map import _Window
+from callsheet._runtime.map_window import Window
 from callsheet._sync.executor.withdrawing import WithdrawingSubmitter
 from callsheet.actors import Monitor
 from callsheet.backends import Host
@@ -47,7 +47,7 @@ def cancels_what_was_sent_too(submitter, request, tasks):
         (TicketIssuer, "withdraw", takes_back_all, ON_AGENT, ["cancel", "slow"]),
         (CoreQueue, "_drop", lambda *_: None, ON_AGENT, ["cancel"]),
         (Orphans, "hold_up", lambda *_: False, ON_AGENT, ["crash"]),
-        (_Window, "wake", lambda _: None, Scenario(TASKS, through="map"), []),
+        (Window, "wake", lambda _: None, Scenario(TASKS, through="map"), []),
         (RecordCache, "deliver", trusts_the_files, Scenario(KEYED, stored=["a"]), ["raise"]),
         (
             WithdrawingSubmitter,

@@ -242,6 +242,12 @@ class Engine:
         finally:
             self.call(self._admit_arrivals)
 
+    def admit_beside(self, task: TaskActor, other: int) -> None:
+        """Admit, within a turn, a task that belongs to the same event loop as another."""
+        with self.lock:
+            self._other_loops.add_beside(task.job.id, other)
+        self.table.admit(task)
+
     def find(self, task_id: Any) -> TaskActor | None:
         return self.arriving.get(task_id) or self.table.live.get(task_id)
 

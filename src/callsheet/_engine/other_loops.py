@@ -36,7 +36,7 @@ class _Loop:
 
 
 class OtherLoops:
-    """`add` and `tasks` need the engine's lock."""
+    """`add`, `add_beside` and `tasks` need the engine's lock."""
 
     def __init__(self, engine: Movable) -> None:
         self._engine = engine
@@ -54,6 +54,11 @@ class OtherLoops:
         if len(loop.tasks) >= loop.prune_at:  # now and then, so that no task's end has to be watched
             loop.tasks = set(filter(self._engine.find, loop.tasks))
             loop.prune_at = _LEAST_TO_PRUNE + 2 * len(loop.tasks)
+
+    def add_beside(self, task: int, other: int) -> None:
+        for loop in self._by_thread.values():
+            if other in loop.tasks:
+                loop.tasks.add(task)
 
     def tasks(self) -> set[int]:
         # A loop that took the engine over may end before its coroutine has heard of that.

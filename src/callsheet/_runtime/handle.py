@@ -140,7 +140,7 @@ class Handle(TaskReference, Generic[T_co]):
 
         try:
             if waiters.for_stacks.add(task, note):
-                waiters.engine.tell_task(AskStacks(self.id))
+                waiters.engine.tell_task(AskStacks(task.id))
                 await answered.wait()
         finally:
             waiters.for_stacks.remove(task, note)

@@ -1,8 +1,6 @@
 """A map's side of its runs (`_model/runs.py`): how many items go in each, and what becomes of them."""
 
-import pickle
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -11,6 +9,7 @@ from typing import Any, Protocol
 from callsheet._engine.engine import Engine
 from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.diagnosis.evidence import with_error
+from callsheet._model.endings import Ending
 from callsheet._model.failures import Failure, FailureKind
 from callsheet._model.options import NO_OPTIONS
 from callsheet._model.packing import text_of
@@ -29,7 +28,6 @@ _SHARE_OF_ITS_TIME = 0.75  # which a run is sized for, so that few are cut short
 _ITEMS_REMEMBERED = 64  # in the typical duration
 _LENGTH_PER_STREAK = 4
 _RUNS_PER_CORE = 4  # which a map's window must have room for
-_ITEMS_PER_LOOK = 16  # at the clock, while a source is read
 
 
 class Spawning(Protocol):
@@ -44,10 +42,13 @@ class Spawning(Protocol):
     def pickled(self, item: object) -> bytes | None:
         """Return its arguments, or None if it needs a task of its own."""
 
-    def spawn(self, items: list[bytes], first_id: int | None, on_end: Listener) -> Handle[Any]:
-        """Without an id, the items get new ones."""
+    def spawn(self, items: list[bytes], on_end: Listener) -> Handle[Any]: ...
 
-    def fail(self, verdict: Verdict, on_end: Listener) -> Handle[Any]: ...
+    def spawn_rest(self, items: list[bytes], run: TaskDetails, index: int, on_end: Listener) -> Handle[Any]:
+        """Spawn the items that a run has left, from `index` on. Call it within a turn."""
+
+    def loading_failure(self, error: BaseException, host: str) -> Exception:
+        """Return what to raise for an item whose value cannot be loaded."""
 
 
 class FunctionSpawning:
@@ -57,10 +58,11 @@ class FunctionSpawning:
         plan, function, _, _ = prepared
         assert isinstance(function, FunctionSnapshot)
         self._ready, self._plan, self._function, self._name = ready, plan, function, name
-        self._arguments = ready().snapshots.arguments
-        self._observers = ready().engine.observers
+        self._spawner = spawner = ready()
+        self._arguments = spawner.snapshots.arguments
+        self._observers = spawner.engine.observers
         self._is_settled = False
-        self._most_bytes = ready().engine.settings.send_ahead_bytes // 2
+        self._most_bytes = spawner.engine.settings.send_ahead_bytes // 2
         self._classes = dict.fromkeys(function.classes)  # to which the values may refer
 
     def is_observed(self) -> bool:
@@ -86,14 +88,19 @@ class FunctionSpawning:
         self._is_settled = True
         return payload if type(payload) is bytes and len(payload) <= self._most_bytes else None
 
-    def spawn(self, items: list[bytes], first_id: int | None, on_end: Listener) -> Handle[Any]:
-        job = Job(first_id or next_ids(len(items)), self._name, self._plan, Run(items))
-        return self._ready().admit(job, (), None, on_end, None, list(self._classes))
+    def spawn(self, items: list[bytes], on_end: Listener) -> Handle[Any]:
+        job = Job(next_ids(len(items)), self._name, self._plan, Run(items))
+        self._spawner = self._ready()
+        return self._spawner.admit(job, (), None, on_end, None, list(self._classes))
 
-    def fail(self, verdict: Verdict, on_end: Listener) -> Handle[Any]:
-        return self._ready().admit(
-            Job(next_ids(1), self._name, self._plan), (), None, on_end, verdict=verdict
-        )
+    def spawn_rest(self, items: list[bytes], run: TaskDetails, index: int, on_end: Listener) -> Handle[Any]:
+        job = Job(run.id + index, self._name, self._plan, Run(items))
+        return self._spawner.admit_rest(job, run.id, on_end, list(self._classes))
+
+    def loading_failure(self, error: BaseException, host: str) -> Exception:
+        failure = Failure(FailureKind.SERIALIZATION, "", 0, host)
+        verdict = Verdict.of(with_error(failure, text_of(error), "Its result could not be unpickled"))
+        return Ending(self._name, verdict).error()
 
 
 def may_share_tasks(prepared: Prepared, engine: Engine) -> bool:
@@ -113,36 +120,27 @@ def may_share_tasks(prepared: Prepared, engine: Engine) -> bool:
 
 
 class SpawnedRun:
-    """It is its task's listener. The engine's thread calls that and `note`, and the map's reader the rest."""
+    """It is its task's listener. The engine's thread calls that and `note`."""
 
-    def __init__(self, items: list[bytes], on_news: Callable[["SpawnedRun"], None], on_end: Listener) -> None:
+    host: str
+
+    def __init__(
+        self, items: list[bytes], on_news: Callable[[TaskDetails, "SpawnedRun"], None], on_end: Listener
+    ) -> None:
         self.items = items
         self.done: ItemsDone | None = None
-        self.followers: list[TaskDetails] | None = None
-        """The tasks of the items that it left, once those have been spawned again."""
+        self.followers: list[tuple[Handle[Any], SpawnedRun]] = []
+        """The runs of the items that it has left."""
+        self.is_followed = False
+        """Whether the map's reader holds those."""
         self._on_news, self._on_end = on_news, on_end
-
-    task: TaskDetails
 
     def __call__(self, task: TaskDetails) -> None:
         self._on_end(task)
 
-    def note(self, done: ItemsDone, host: str) -> None:
+    def note(self, task: TaskDetails, done: ItemsDone, host: str) -> None:
         self.done, self.host = done, host
-        self._on_news(self)
-
-    def load_values(self, into: deque[Any]) -> Verdict | None:
-        """Return the failure of an item whose value cannot be loaded, after adding those before it."""
-        assert self.done is not None
-        try:
-            for value in self.done.values:
-                into.append(pickle.loads(value))
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # loading runs the task's code
-            failure = Failure(FailureKind.SERIALIZATION, "", 0, self.host)
-            return Verdict.of(with_error(failure, text_of(error), "Its result could not be unpickled"))
-        return None
+        self._on_news(task, self)
 
 
 class RunLength:
@@ -182,24 +180,12 @@ def take_run(
     """
     settings, pickled = engine.settings, spawning.pickled
     until, bytes_left = time.monotonic() + settings.turn_seconds, settings.send_ahead_bytes // 2
-    count = 0
-    for count, item in enumerate(islice(source, most), 1):
+    for item in islice(source, most):
         if (arguments := pickled(item)) is None:
             return [item]
         into.append(arguments)
         bytes_left -= len(arguments)
         # A slow source must not hold up the loop, nor the items that it has given.
-        if bytes_left < 0 or (not count % _ITEMS_PER_LOOK and time.monotonic() > until):
+        if bytes_left < 0 or time.monotonic() > until:
             return []
-    return [] if count == most else None
-
-
-def task_with_item(task_id: object, engine: Engine) -> TaskDetails | None:
-    """Return the unfinished run that has an item."""
-    for first_id in range(task_id - 1, task_id - MOST_ITEMS, -1) if isinstance(task_id, int) else ():
-        if (task := engine.find(first_id)) is not None:
-            run = task.job.arguments
-            return (
-                task if type(run) is Run and task_id in range(first_id, first_id + len(run.items)) else None
-            )
-    return None
+    return [] if len(into) == most else None

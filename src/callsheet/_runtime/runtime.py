@@ -32,8 +32,9 @@ from callsheet._model.tasks import Description, RunOptions, Task, function_name
 from callsheet._observers.events import Backlog, Events
 from callsheet._runtime.engines import start_engine
 from callsheet._runtime.handle import Handle
+from callsheet._runtime.item_handle import ItemHandle, unfinished_handle
 from callsheet._runtime.map import Mapping
-from callsheet._runtime.map_runs import FunctionSpawning, may_share_tasks, task_with_item
+from callsheet._runtime.map_runs import FunctionSpawning, may_share_tasks
 from callsheet._runtime.observing import Observing
 from callsheet._runtime.services import ServiceHandle, finish_tasks_then_services
 from callsheet._runtime.snapshots.copies import private_copy
@@ -72,6 +73,7 @@ class Runtime:
     """
 
     _handle_classes = HandleClasses()
+    _item_handle = ItemHandle
     _logs_unseen_failures = True
     _remembers_keys = True
     """Whether a record keeps every key in memory, in order to refuse a duplicate."""
@@ -341,12 +343,11 @@ class Runtime:
         """Return the handle of a task that has not ended. The id may be text, as it is in a URL."""
         number = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else task_id
         engine = self._engine
-        task = None if engine is None else engine.find(number) or task_with_item(number, engine)
-        if task is None or (handle := task.owner) is None:
+        if engine is None or (handle := unfinished_handle(number, engine, self._item_handle)) is None:
             raise KeyError(
                 f"There is no unfinished task {task_id!r}. To look at one that has ended, keep its handle."
             )
-        return handle  # type: ignore[no-any-return]
+        return handle
 
     __iter__ = None  # or Python would take `__getitem__` for a sequence's
 

@@ -394,6 +394,15 @@ class Spawner:
                 forget(task)
         return handle
 
+    def admit_rest(self, job: Job, run: int, on_end: Listener, classes: Sequence[object]) -> Handle[Any]:
+        """Admit, within a turn, items that a run has left. They were accepted with it, so none is refused."""
+        engine = self.engine
+        task = TaskActor(engine.table, job, engine.now())
+        task.owner = handle = self._task_handle(task, self._waiters, classes, on_end)
+        engine.observers.call(engine.observers.on_spawned, task)
+        engine.admit_beside(task, run)
+        return handle
+
     def _await_producers(self, task: TaskActor, files: Files) -> None:
         if producers := self._producers.of_inputs(files, task.name):
             dependencies = task.dependencies = task.dependencies or Dependencies([])

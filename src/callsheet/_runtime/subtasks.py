@@ -62,7 +62,7 @@ class SubTasks:
         self, task: TaskDetails, launch: Launch, rank: int, request: inside.Request | ItemsDone
     ) -> None:
         if isinstance(request, ItemsDone):
-            task.owner._on_end.note(request, launch.slots[rank].host)  # which is a `SpawnedRun`
+            task.owner._on_end.note(task, request, launch.slots[rank].host)  # which is a `SpawnedRun`
             return
         parent, key = cast(TaskActor, task), (launch.attempt, rank, request.number)
         if isinstance(request, inside.SpawnTask):

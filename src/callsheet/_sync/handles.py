@@ -19,7 +19,7 @@ from typing import (
 from callsheet._engine.blocking import Call, run
 from callsheet._model.lines import Line
 from callsheet._model.service import OnEveryRank
-from callsheet._runtime import handle, put, services, waiting
+from callsheet._runtime import handle, item_handle, put, services, waiting
 from callsheet._runtime.outcomes import outcome
 from callsheet._runtime.spawner import HandleClasses
 from callsheet.statemachine.lifecycle import TERMINAL, State
@@ -98,6 +98,10 @@ class Handle(handle.Handle[T_co]):
 
     def stream(self: Handle[list[T]]) -> Items[T]:  # type: ignore[override]
         return Items(super().stream())
+
+
+class ItemHandle(item_handle.ItemHandle, Handle[Any]):
+    __slots__ = ()
 
 
 class ServiceHandle(Handle[Any], services.ServiceHandle[S_co]):

@@ -13,7 +13,7 @@ from callsheet._engine.signals import SignalForwarder
 from callsheet._runtime.engines import free_record
 from callsheet._runtime.runtime import Runtime
 from callsheet._runtime.spawner import Spawner
-from callsheet._sync.handles import BLOCKING_HANDLES
+from callsheet._sync.handles import BLOCKING_HANDLES, ItemHandle
 from callsheet._sync.loop_thread import Ending, LoopThread
 
 _started: weakref.WeakSet["ThreadedRuntime"] = weakref.WeakSet()
@@ -23,6 +23,7 @@ class ThreadedRuntime(Runtime):
     """Its thread keeps it inside `async with`, even where the user's runtime is bare."""
 
     _handle_classes = BLOCKING_HANDLES
+    _item_handle = ItemHandle
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -335,7 +335,7 @@ class Application(Actor):
         if isinstance(request, ItemsDone):
             if task.owner._on_end.done is not None:
                 raise Broken("A run says which item ended it", f"{task.name} says so twice")
-            task.owner._on_end.note(request, launch.slots[rank].host)
+            task.owner._on_end.note(task, request, launch.slots[rank].host)
             return
         origin = Origin(launch, rank, request.number)
         if isinstance(request, inside.SpawnTask):

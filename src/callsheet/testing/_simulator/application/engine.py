@@ -15,7 +15,7 @@ from callsheet.testing._simulator.stage import SimulatedStage
 class SimulatedEngine:
     driver = None
     pinned = True
-    has_arrivals = stopped = False
+    has_arrivals = stopped = cancelling = False
 
     def __init__(self, stage: SimulatedStage, table: TaskTable) -> None:
         self._stage = stage

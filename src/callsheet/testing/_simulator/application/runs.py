@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from callsheet._model.diagnosis.blame import Verdict
 from callsheet._model.runs import Run
 from callsheet._runtime.handle import Handle
 from callsheet._runtime.map_runs import Spawning
 from callsheet._runtime.waiters import Listener
 from callsheet.actors.task import may_still_run
+from callsheet.actors.view import TaskDetails
 from callsheet.statemachine.lifecycle import State
 from callsheet.testing._simulator.application.mapping import MapReading
 from callsheet.testing._simulator.clusters.ranks import value_of
@@ -37,14 +37,17 @@ class RunReading(MapReading):
     def pickled(self, item: object) -> bytes:
         return self.unspawned.pop(0).encode()
 
-    def spawn(self, items: list[bytes], first_id: int | None, on_end: Listener) -> Handle[Any]:
+    def spawn(self, items: list[bytes], on_end: Listener) -> Handle[Any]:
         handle = self._spawn_run(items[0].decode(), Run(items), on_end)
         self._handles.append(handle)
         self._runs[handle] = on_end
         return handle
 
-    def fail(self, verdict: Verdict, on_end: Listener) -> Handle[Any]:
-        raise Broken(_OWN_OUTCOME, f"a value is lost: {verdict.failures[0]}")
+    def spawn_rest(self, items: list[bytes], run: TaskDetails, index: int, on_end: Listener) -> Handle[Any]:
+        return self.spawn(items, on_end)
+
+    def loading_failure(self, error: BaseException, host: str) -> Exception:
+        return Broken(_OWN_OUTCOME, f"a value is lost: {error!r}")
 
     def _count_of_items(self) -> int:
         return len(self._names) - len(self.unspawned)
