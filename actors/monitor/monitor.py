@@ -267,7 +267,7 @@ class Monitor(Actor):
             )
 
     def on_host_lost(self, fact: facts.HostLost) -> None:
-        was_up = fact.host in self._liveness.silence
+        was_up, has_left = fact.host in self._liveness.silence, fact.host in self._liveness.closed
         lost = known_fate = Problem(FailureKind.LOST, f"Host {fact.host} was lost: {fact.reason}")
         if (reason := self._departures.end(fact.host)) is not None:
             fact = facts.HostLost(fact.host, reason)
@@ -277,7 +277,7 @@ class Monitor(Actor):
         self._stage.submitter.tell(fact)
         if was_up:
             self._stage.backend.tell(Abandon(fact.host))
-            if reason is None:
+            if not has_left:
                 self._note_host(fact.host, HostChange.LOST, fact.reason)
         for launch in list(self._launches.values()):
             for rank in [slot.rank for slot in launch.slots if slot.host == fact.host]:
@@ -383,9 +383,8 @@ class Monitor(Actor):
         # Hosts are watched only while something runs, so that an idle runtime does no work at all.
         busy = len(self._launches) > sum(state.over for state in self._states.values())
         for loss in self._liveness.sweep(self._sweep_period(), self._pinging and busy):
-            self._departures.end(
-                loss.host
-            )  # if it was leaving, what ran there is now not known to have ended
+            # If it was leaving, what ran there is now not known to have ended.
+            self._departures.end(loss.host)
             self.on_host_lost(loss)
         if self._pinging and busy:
             for host in self._liveness.silence:

@@ -264,3 +264,12 @@ def test_task_without_cores_keeps_off_a_host_that_ends_within_its_timeout():
         backend -> monitor: HostEnds(n1); monitor -> submitter: HostEnds(n1); app spawns a
     """
     assert endings(Scenario([task("a", cores=0, timeout=10)], features=ELASTIC), story) == "launch"
+
+
+def test_host_that_falls_silent_as_it_leaves_is_reported_gone_once():
+    story = """
+        app spawns a; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a)
+        host n1 is taken away; host n1 falls silent; backend -> monitor: HostLeaving(n1)
+    """
+    assert endings(Scenario([task("a")], [Host("n1", 1)], features={*ELASTIC, "ping"}), story) == "lost"
