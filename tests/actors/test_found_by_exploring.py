@@ -272,4 +272,5 @@ def test_host_that_falls_silent_as_it_leaves_is_reported_gone_once():
         submitter -> monitor: Launch(a); monitor -> backend: Launch(a)
         host n1 is taken away; host n1 falls silent; backend -> monitor: HostLeaving(n1)
     """
-    assert endings(Scenario([task("a")], [Host("n1", 1)], features={*ELASTIC, "ping"}), story) == "lost"
+    story += "clock -> monitor: Sweep();" * 6
+    assert endings(Scenario([task("a")], [Host("n1", 1)], features=ELASTIC), story) == "lost"
