@@ -43,7 +43,7 @@ def run_apart(name, *args):
 
 
 def number(value):
-    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.2g}"
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 99.5 else f"{value:.2g}"
 
 
 def cell(values):
