@@ -298,7 +298,7 @@ def waiting_at_the_end(gate, act):
     return lambda number: (gate.read_text(), act())[1] if number == MANY - 3 else number
 
 
-@pytest.mark.parametrize("act", [print, Unloadable])
+@pytest.mark.parametrize("act", [yield_none, Unloadable])
 async def test_closing_waits_for_every_item_that_was_taken(lengths, tmp_path, act):
     async with (
         anyio.create_task_group() as group,
@@ -306,8 +306,8 @@ async def test_closing_waits_for_every_item_that_was_taken(lengths, tmp_path, ac
     ):
         read, values = await read_until_exhausted(rt, waiting_at_the_end(tmp_path / "gate", act))
         group.start_soon(anyio.to_thread.run_sync, (tmp_path / "gate").write_text, "")
-    if act is print:
-        assert read + [each async for each in values] == [*range(MANY - 3), None, MANY - 2, MANY - 1]
+    if act is yield_none:
+        assert read + [each async for each in values] == [*range(MANY - 3), [], MANY - 2, MANY - 1]
     else:
         rest, error = await until_failure(values)
         assert (read + rest, error.failure.kind) == (list(range(MANY - 3)), "serialization")
@@ -341,8 +341,7 @@ async def test_handle_by_id_never_gives_another_items_outcome(lengths, tmp_path)
 
     def wait():
         ids.write_text(str(context().task_id))
-        print(gate.read_text())
-        return "its own"
+        yield gate.read_text()  # which ends its run
 
     async def read(values):
         assert len([each async for each in values]) == MANY
@@ -358,8 +357,10 @@ async def test_handle_by_id_never_gives_another_items_outcome(lengths, tmp_path)
             with contextlib.suppress(KeyError):  # it is in another run, which has ended
                 neighbours.append(rt[other])
         handle = rt[waiting]
+        with pytest.raises(ValueError, match="handles=True"):
+            rt.spawn(Task(print, (handle,)))
         await anyio.to_thread.run_sync(gate.write_text, "opened")
-        assert (handle.id, await handle, handle.stdout) == (waiting, "its own", "opened\n")
+        assert (handle.id, await handle) == (waiting, ["opened"])
         assert neighbours
         for neighbour in neighbours:
             with contextlib.suppress(LookupError):
@@ -378,3 +379,10 @@ def test_item_is_found_by_its_id_without_an_event_loop(lengths, tmp_path):
         assert rt[ids.read_text()].cancel() is True
         assert isinstance(reading.exception(), TaskCanceled)
     assert lengths
+
+
+async def test_host_answers_pings_while_it_gathers_its_news():
+    async with Runtime(cores=1, settings=Settings(batch_seconds=100, host_timeout=6)) as rt:
+        await rt.spawn(Task(print, (0,)))  # which shows that it is brief
+        handles = [rt.spawn(Task(print, (number,))) for number in range(20)]
+        assert [await handle for handle in handles] == [None] * 20

@@ -197,7 +197,7 @@ class Agent:
             case EndDirect():
                 self._lending.end(message)
             case Ping():
-                self._link.send(Alive(self._host))
+                self._link.send_first(Alive(self._host))  # even while other news gathers
             case Gauge():
                 self._link.send(self._gauges.answer(message, list(self._pool.workers)))
             case Leave():

@@ -39,6 +39,7 @@ class Handle(TaskReference, Generic[T_co]):
     """A spawned task. Await it for its value, any number of times; cancelling a waiter leaves it alone."""
 
     __slots__ = ("__weakref__", "_classes", "_on_end", "_task", "_waiters")
+    _shares_its_task = False
 
     def __init__(
         self,

@@ -25,6 +25,10 @@ class ItemHandle(Handle[Any]):
         return self._id
 
     @property
+    def _shares_its_task(self) -> bool:  # type: ignore[override]
+        return self._run.done is None
+
+    @property
     def is_another_items(self) -> bool:
         done = self._run.done
         return done is not None and self._shared.id + len(done.values) != self._id

@@ -421,6 +421,8 @@ class Spawner:
         for handle in upstream:
             if handle._waiters is not self._waiters and handle.state not in TERMINAL:
                 raise ValueError(f'"{handle.name}" is running in another runtime. Wait for its end first.')
+            if handle._shares_its_task:
+                raise ValueError(f'To depend on an item of "{handle.name}", give its map() handles=True.')
         for handle in inputs:
             if handle in streamed and handle._task.options.key is None:
                 raise ValueError(
