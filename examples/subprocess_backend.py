@@ -83,8 +83,8 @@ class SubprocessBackend(Backend):
 
 
 def pidfd_open(pid):
-    if hasattr(os, "pidfd_open"):  # conda-forge's Python lacks it
-        return os.pidfd_open(pid)
+    if built_in := getattr(os, "pidfd_open", None):  # conda-forge's Python lacks it
+        return built_in(pid)
     if (fd := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

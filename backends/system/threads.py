@@ -11,9 +11,14 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def in_thread(name: str, call: Callable[[], T]) -> Future[T]:
+class ThreadCall(Future[T]):
+    thread: threading.Thread
+    """It ends a moment after the call has."""
+
+
+def in_thread(name: str, call: Callable[[], T]) -> ThreadCall[T]:
     """Run a call on a daemon thread, so that the interpreter can exit even if it never returns."""
-    future: Future[T] = Future()
+    future: ThreadCall[T] = ThreadCall()
 
     def run() -> None:
         try:
@@ -21,5 +26,6 @@ def in_thread(name: str, call: Callable[[], T]) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=f"callsheet-{name}", daemon=True).start()
+    future.thread = threading.Thread(target=run, name=f"callsheet-{name}", daemon=True)
+    future.thread.start()
     return future

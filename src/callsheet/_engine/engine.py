@@ -101,6 +101,7 @@ class Engine:
         """Done when the backend has stopped."""
         self.lock = threading.RLock()
         """Held to change `driver` or `stopped`, and by whoever relies on their staying as they are."""
+        self._stopping: threading.Thread | None = None
         self._released = False
         self._in_turn = False
         self._admitted_since_turn = 0
@@ -313,7 +314,7 @@ class Engine:
         self.arriving.clear()
         try:
             # A backend that is still starting is stopped when it has started.
-            self.starting.add_done_callback(lambda _: _in_thread_if_possible(self._stop_backend))
+            self.starting.add_done_callback(lambda _: self._begin_to_stop_backend())
             if wait or self.table.live:  # a task is not over while its processes may be running
                 self.ended.result(self.settings.close_timeout)
         except TimeoutError:
@@ -324,6 +325,19 @@ class Engine:
             for flag in list(self._conditions):
                 flag.set()
             self._other_loops.wake()
+
+    def join_threads(self) -> None:
+        """Once the backend has stopped, wait the moment that it takes its two threads to end."""
+        if self.ended.done():
+            self.starting.thread.join()  # first, since it may be what begins the other
+            if self._stopping is not None:
+                self._stopping.join()
+
+    def _begin_to_stop_backend(self) -> None:
+        try:
+            self._stopping = in_thread("stop", self._stop_backend).thread
+        except RuntimeError:  # the interpreter is exiting, or out of threads
+            self._stop_backend()
 
     def _stop_backend(self) -> None:
         try:
@@ -472,10 +486,3 @@ class Engine:
             if (left := until - time.monotonic()) <= 0:
                 return
             self._advance(left)
-
-
-def _in_thread_if_possible(call: Callable[[], None]) -> None:
-    try:
-        in_thread("stop", call)
-    except RuntimeError:  # the interpreter is exiting, or out of threads
-        call()

@@ -173,6 +173,7 @@ class Runtime:
                 if engine is not None:
                     self._forwarder.remove()
                     engine.stop(wait=True)
+                    engine.join_threads()
                 self._observing.close()
 
     @overload
