@@ -35,6 +35,7 @@ from dragon.native.queue import Queue
 
 from callsheet._model.settings import Settings
 from callsheet.backends.dragon.messages import Batch
+from callsheet.backends.system import dragon_lock
 from callsheet.backends.system.threads import in_thread
 from callsheet.backends.wire.flow import Packet
 
@@ -50,6 +51,8 @@ _GATHERING_SECONDS = 0.04  # about one such round trip
 _SLOW_SECONDS = 1.0
 _STUCK_INTERVAL = 16 * _SLOW_SECONDS  # the intervals double, so this one ends after half a minute
 _FOLDER = "/tmp"  # every node has it, and the helpers of an MPI job write to their folder
+
+dragon_lock.make_lock()
 
 
 @contextmanager

@@ -98,6 +98,32 @@ async def test_dragon_task_uses_the_ddict_and_queue_it_is_given(rt):
         store.destroy()
 
 
+async def test_dragon_task_gets_its_ddict_whatever_freed_memory_holds(rt):
+    def litter():
+        """As a freed array of True does. Dragon 0.15 takes that for a lock that is in use."""
+        import ctypes
+
+        import dragon.data.ddict  # noqa: F401  # first, since its import would use the memory up
+
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        size = ctypes.CDLL("libdragon.so").dragon_lock_size(1)
+        blocks = [ctypes.memset(libc.malloc(size), 1, size) for _ in range(20_000)]
+        for block in blocks[::2]:
+            libc.free(ctypes.c_void_p(block))
+
+    class Litter:
+        def __reduce__(self):
+            return litter, ()
+
+    store = DDict(1, 1, 16 * 2**20)
+    try:
+        store["seed"] = 21
+        assert await rt.spawn(Task(lambda _, store: store["seed"], (Litter(), store), dragon=True)) == 21
+    finally:
+        store.destroy()
+
+
 async def test_dragon_task_keeps_the_other_promises(rt):
     source = "import dragon; print(dragon.in_dragon())"
     command = rt.spawn(Command(python(source), dragon=True))

@@ -80,6 +80,10 @@ class FunctionRunner:
         self._initializer = Initializer(self._script_setup)
         self._is_service = resolved.setup.service is not None  # which has its worker to itself too
         self._scopes: Mapping[int, object] = {}
+        if "DRAGON_MY_PUID" in dict(resolved.setup.rendezvous):
+            from callsheet.backends.system import dragon_lock  # most functions are no Dragon processes
+
+            dragon_lock.make_lock()
 
     def connect(self, uplink: Uplink, intake: Intake) -> None:
         """Take what only a worker under an agent has."""
