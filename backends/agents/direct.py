@@ -9,7 +9,14 @@ from callsheet._model.requests import Ping, make
 from callsheet._model.settings import Settings
 from callsheet.backends.system.reactor import Reactor, Timer
 from callsheet.backends.wire import direct
-from callsheet.backends.wire.messages import EndDirect, OpenDirect, RecallDirect, Returned, StartRank
+from callsheet.backends.wire.messages import (
+    EndDirect,
+    OpenDirect,
+    RecallDirect,
+    Returned,
+    StartCall,
+    StartRank,
+)
 from callsheet.backends.wire.payloads import Blob
 
 
@@ -31,10 +38,11 @@ class DirectPath:
         self._newest_core_queue = 0
         self._awaited = 0  # the launch id of a call that went alone, by way of the agent
         self._streak = 0  # how many such calls in a row have been alike and brief
-        self._kind: tuple[bytes, Any] | None = None  # their setup and work
+        self._place: object = None  # their setup, or their service
+        self._work: object = None  # their function, unless they are a service's
 
         self._socket: socket.socket | None = None
-        self._unanswered: StartRank | None = None
+        self._unanswered: StartRank | StartCall | None = None
         self._answered = 0
         self._sent_at = 0.0
         self._timer: Timer | None = None
@@ -45,10 +53,12 @@ class DirectPath:
             # Only the first of a core queue is sure to have a core to itself.
             if type(core_queue) is int and core_queue > self._newest_core_queue:
                 self._newest_core_queue = core_queue
-                if self._takes(message, size):
+                if self._takes(message, size, message.setup, message.work):
                     return
             else:
                 self._streak = 0
+        elif type(message) is StartCall and self._takes(message, size, message.calls, None):
+            return
         if self._socket is not None and type(message) is not Ping:
             self.hand_over()
         self._to_agent(message, size)
@@ -80,28 +90,29 @@ class DirectPath:
         unanswered, self._unanswered = self._unanswered, None
         self._to_agent(EndDirect(self._answered, unanswered), 0)
 
-    def _takes(self, start: StartRank, size: int) -> bool:
+    def _takes(self, start: StartRank | StartCall, size: int, place: object, work: object) -> bool:
         """Send a call directly, or note it as one more that went alone."""
-        launch_id, _, setup, work, arguments, inputs, task_id, number, files = start
-        kind = self._kind
-        if type(arguments) is not bytes or size > direct.MOST_BYTES or inputs or files or number > 1:
+        launch_id, arguments, inputs = start.launch_id, start.arguments, start.inputs
+        is_small = type(arguments) is bytes and type(inputs) is bytes and size <= direct.MOST_BYTES
+        if not is_small or start.number > 1 or (type(start) is StartRank and start.files is not None):
             self._streak = 0
             return False
-        if kind is None or kind[0] is not setup or kind[1] is not work or self._awaited or self._unanswered:
-            self._kind, self._streak = (setup, work), 0
+        if place is not self._place or work is not self._work or self._awaited or self._unanswered:
+            self._place, self._work, self._streak = place, work, 0
         if self._streak < self._calls_needed or not (self._socket or self._open(start)):
             self._awaited = launch_id
             return False
         assert self._socket is not None
         self._sent_at = now = self._reactor.now()
-        if not direct.send(self._socket, (launch_id, task_id, arguments, now)):
+        method = (start.work, start.stall_timeout) if type(start) is StartCall else None
+        if not direct.send(self._socket, (now, launch_id, start.task_id, arguments, inputs, method)):
             return False
         self._unanswered = start
         if self._timer is None:
             self._timer = self._reactor.after(self._brief_seconds, self._look)
         return True
 
-    def _open(self, like: StartRank) -> bool:
+    def _open(self, like: StartRank | StartCall) -> bool:
         try:
             self._socket, theirs = direct.open_pair()
         except OSError:
@@ -109,7 +120,7 @@ class DirectPath:
             return False  # no descriptor is to spare, and the usual way needs none
         self._answered = 0
         self._reactor.watch(self._socket.fileno(), self._read)
-        self._to_agent(OpenDirect(Blob(theirs, 0, ()), like._replace(arguments=b"")), 0)
+        self._to_agent(OpenDirect(Blob(theirs, 0, ()), like._replace(arguments=b"", inputs=b"")), 0)
         return True
 
     def _read(self) -> None:

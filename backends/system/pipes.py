@@ -3,6 +3,7 @@
 import array
 import fcntl
 import os
+import select
 import termios
 
 
@@ -21,3 +22,11 @@ def read_available(fd: int) -> bytes:
         return os.read(fd, size)
     except BlockingIOError:
         return b""  # another reader took it in between
+
+
+def poller(*fds: int) -> "select.poll":
+    """Return what tells whether any of them can be read."""
+    found = select.poll()
+    for fd in fds:
+        found.register(fd, select.POLLIN)
+    return found

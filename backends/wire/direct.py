@@ -1,9 +1,9 @@
 """The direct path: calls and their values pass between the application and a worker, and the agent sleeps.
 
-It serves a caller that makes one brief call of a function after another, and it carries only calls that
-return a small value and do nothing else. For anything more, the application *hands over*: it shuts the
-socket, reads an answer that may just have come, and tells the agent of the call that is left (`EndDirect`).
-From there on that is a rank like any other. The application does so
+It serves a caller that makes one brief call after another, of one function or on one service. It carries only
+calls that return a small value and do nothing else. For anything more, the application *hands over*: it shuts
+the socket, reads an answer that may just have come, and tells the agent of the call that is left
+(`EndDirect`). From there on that is a rank or a call like any other. The application does so
 
 - before it sends the agent anything else but a ping,
 - when a call has taken `Settings.batch_seconds`, and
@@ -37,10 +37,10 @@ def opened(fd: int) -> socket.socket:
 def send(sock: socket.socket, row: tuple[Any, ...]) -> bool:
     """Return whether it was sent. If not, the caller goes by way of the agent, which is always right."""
     try:
-        sock.send(marshal.dumps(row), _NO_SIGPIPE)
-    except OSError:
+        packet = marshal.dumps(row)
+        return len(packet) <= _PACKET_BYTES and sock.send(packet, _NO_SIGPIPE) > 0
+    except (OSError, ValueError):  # the second is for a piece that travels as a descriptor
         return False
-    return True
 
 
 def receive(sock: socket.socket) -> Any:

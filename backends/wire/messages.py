@@ -149,12 +149,12 @@ class ReleasePort(NamedTuple):
 
 
 class OpenDirect(NamedTuple):
-    """Lend an idle worker to the application: see `direct.py`. The agent passes this on to the worker."""
+    """Lend an idle worker or service to the application: see `direct.py`. The agent passes this on to it."""
 
     socket: Any
     """A `Blob`."""
-    like: StartRank
-    """All the calls are like this one, but for their ids and arguments."""
+    like: StartRank | StartCall
+    """All the calls are like this one, but for their ids, arguments and inputs, and a service's methods."""
 
 
 class EndDirect(NamedTuple):
@@ -162,7 +162,7 @@ class EndDirect(NamedTuple):
 
     answered: int
     """How many calls it has answered there."""
-    unanswered: StartRank | None
+    unanswered: StartRank | StartCall | None
 
 
 class Leave(NamedTuple):

@@ -274,3 +274,22 @@ def test_host_that_falls_silent_as_it_leaves_is_reported_gone_once():
     """
     story += "clock -> monitor: Sweep();" * 6
     assert endings(Scenario([task("a")], [Host("n1", 1)], features=ELASTIC), story) == "lost"
+
+
+def test_task_whose_start_is_heard_after_its_death_has_not_run_for_less_than_no_time():
+    both = "the agent on n1 hears the application; the agent on n1 ends its turn"
+    takes_it = "; ".join(["the process of worker 1 goes on"] * 3)
+    story = f"""
+        app spawns a; app spawns b; the agent on n1 ends its turn; the application hears n1
+        tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); {both}; {takes_it}
+        a starts; a returns; the process of worker 1 goes on; the agent on n1 hears worker 1
+        the agent on n1 ends its turn; the application hears n1; backend -> monitor: Exited(a, code 0)
+        monitor -> submitter: Released(a); tasks -> submitter: Job(b); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(b); monitor -> backend: Launch(b); {both}; {both}; {takes_it}
+        b starts; b segfaults; the agent on n1 hears worker 1; the agent on n1 ends its turn
+        the agent on n1 reaps; the application hears n1; {both}
+    """
+    settings = Settings(calls_before_direct=1)
+    scenario = Scenario([task("a"), task("b")], [Host("n1", 1)], features=AGENT, settings=settings)
+    assert endings(scenario, story) == "DONE crashed"

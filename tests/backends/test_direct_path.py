@@ -5,12 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import nullcontext
 
+import anyio
 import psutil
 import pytest
 
-from callsheet import Runtime, Settings, State, Task, TaskFailed, TaskTimeout, context
+from callsheet import Retry, Runtime, Service, Settings, State, Task, TaskFailed, TaskTimeout, context
 from callsheet.backends.agents.direct import DirectPath
+from callsheet.testing.conformance.support import lines
 
 pytestmark = [pytest.mark.anyio, pytest.mark.heavy]
 
@@ -43,6 +47,7 @@ ACTS = {
     "crash": segfault,
     "leave": leave_a_child,
     "hang": hang,
+    "wait": lambda: (print("up"), hang()),
     "stop": stop_for_a_while,
     "large": lambda: bytes(100_000),
     "spawn": lambda: context().spawn(Task(abs, (-7,))).result(),
@@ -60,8 +65,8 @@ def sent(monkeypatch):
     """The ids of the tasks that went directly."""
     ids, takes = set(), DirectPath._takes
 
-    def noting(self, start, size):
-        if is_taken := takes(self, start, size):
+    def noting(self, start, *rest):
+        if is_taken := takes(self, start, *rest):
             ids.add(start.task_id)
         return is_taken
 
@@ -72,7 +77,7 @@ def sent(monkeypatch):
 @pytest.fixture
 async def rt():
     # So that calls count as brief on a busy machine too.
-    async with Runtime("local", cores=2, grace=0, settings=Settings(batch_seconds=0.3)) as rt:
+    async with Runtime("local", cores=2, grace=0, settings=Settings(batch_seconds=1.5)) as rt:
         yield rt
 
 
@@ -182,3 +187,110 @@ def test_lent_worker_ends_with_the_application(script, tmp_path, end, farewell):
     """)
     assert (tmp_path / "held").read_text() in (farewell, "in peace")  # which ends when the worker has
     app.communicate()
+
+
+async def test_call_gets_the_value_of_the_one_before(rt, sent):
+    handle = rt.spawn(Task(int, (0,)))
+    for _ in range(50):
+        await (handle := rt.spawn(Task(sum, ([handle, 1],))))
+    assert (await handle, handle.id in sent) == (50, True)
+
+
+class Plain:
+    calls = 0
+
+    def do(self, act):
+        self.calls += 1
+        return do(act)
+
+    def count(self):
+        return self.calls
+
+    def grow_when_told(self, fifo):
+        def grow():
+            with open(fifo) as told:
+                told.read()
+            self.hoard = b"x" * 300_000_000
+
+        threading.Thread(target=grow, daemon=True).start()
+
+
+class OnALoop(Plain):
+    async def do(self, act):
+        if act == "wait":
+            print("up")
+            await anyio.sleep_forever()
+        return super().do(act)
+
+
+@pytest.fixture(params=[Plain, OnALoop])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(params=[1, 2])
+async def service(request, rt, kind):
+    return rt.spawn(Service(kind, concurrency=request.param, retry=Retry(1)))
+
+
+async def call_directly(service, sent, act):
+    """Return its handle, and how many calls came before it."""
+    for count in range(1, 200):
+        await (handle := service.call("do", "nothing"))
+        if handle.id in sent:
+            return service.call("do", act), count
+    pytest.fail("no call went directly")
+
+
+async def test_agent_sleeps_through_calls_of_a_services_methods(service, sent):
+    handle, count = await call_directly(service, sent, "nothing")
+    agent = psutil.Process(await handle).parent()
+    before = agent.num_ctx_switches().voluntary
+    for number in range(count + 2, count + 152):
+        await service.call("do", "nothing")
+        assert await service.call("count") == number
+    assert agent.num_ctx_switches().voluntary - before < 100
+
+
+async def test_services_call_may_do_all_that_another_may_and_runs_once(rt, service, kind, sent):
+    values = {"large": bytes(100_000), "yield": ["a", "b"], "stop": "continued", "print": None, "raise": None}
+    if kind is OnALoop:
+        del values["yield"]  # a coroutine's generator is a value, which cannot travel
+    calls = 0
+    for act, value in values.items():
+        handle, count = await call_directly(service, sent, act)
+        calls += count + 1
+        with pytest.raises(ZeroDivisionError) if act == "raise" else nullcontext():
+            assert await handle == value
+        assert handle.id in sent
+        assert handle.stdout == ("." * 300_000 + "\n" if act == "print" else "")
+        await rt.spawn(Task(int))  # or the agent might ask for the service back only during the next act
+    assert await service.call("count") == calls
+
+
+async def test_services_call_that_crashes_says_where_and_is_not_made_again(service, sent):
+    handle, _ = await call_directly(service, sent, "crash")
+    with pytest.raises(TaskFailed, match=r"(?s)SIGSEGV.*in segfault"):
+        await handle
+    assert (handle.id in sent, await service.call("count")) == (True, 0)
+
+
+async def test_services_call_is_interrupted_and_the_service_lives(sent, kind):
+    async with Runtime("local", settings=Settings(batch_seconds=1.5)) as rt:
+        service = rt.spawn(Service(kind))
+        handle, count = await call_directly(service, sent, "wait")
+        await lines(handle)
+        assert await handle.cancel()
+        assert handle.id in sent
+        assert await service.call("count") == count + (kind is Plain)
+
+
+async def test_lent_services_memory_is_watched(rt, sent, tmp_path):
+    os.mkfifo(tmp_path / "told")
+    service = rt.spawn(Service(Plain, memory="150M"))
+    await service.call("grow_when_told", tmp_path / "told")
+    handle, _ = await call_directly(service, sent, "nothing")
+    await handle
+    (tmp_path / "told").write_text("")
+    await service.wait()
+    assert service.failure.kind == "memory"

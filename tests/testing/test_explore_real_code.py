@@ -7,14 +7,17 @@ import threading
 
 import pytest
 
-from callsheet import Command, Service, Task
+from callsheet import Command, Service, Settings, Task
 from callsheet._record.cache import RecordCache
 from callsheet._runtime.map_window import Window
 from callsheet._sync.executor.withdrawing import WithdrawingSubmitter
 from callsheet.actors import Monitor
 from callsheet.backends import Host
+from callsheet.backends.node.agent.calls import ServiceCalls
 from callsheet.backends.node.agent.core_queue import CoreQueue
+from callsheet.backends.node.agent.direct import Lending
 from callsheet.backends.node.agent.process_tree import Orphans
+from callsheet.backends.node.agent.worker_channel import WorkerChannel
 from callsheet.backends.node.worker.journal import Journal
 from callsheet.backends.node.worker.tickets import TicketIssuer
 from callsheet.testing import Scenario, Violation, explore, replay, walk
@@ -23,6 +26,10 @@ AGENT = {"lanes", "ping", "stacks", "agent"}
 ONE_CORE = [Host("n1", 1)]
 TASKS = [Task(print, name=name) for name in "abcd"]
 ON_AGENT = Scenario(TASKS, ONE_CORE, features=AGENT)
+CHAIN = [Task(print, name="a"), Task(print, name="b", after=["a"]), Task(print, name="c", after=["b"])]
+DIRECTLY = {"hosts": ONE_CORE, "features": AGENT, "settings": Settings(calls_before_direct=1)}
+DIRECT_TASKS = Scenario(CHAIN, **DIRECTLY)
+DIRECT_CALLS = Scenario([Service(object, name="s"), *CHAIN], calls=dict.fromkeys("abc", "s"), **DIRECTLY)
 KEYED = [Task(print, name=name, key=name, inputs=["in"]) for name in "ab"]
 
 
@@ -47,6 +54,9 @@ def cancels_what_was_sent_too(submitter, request, tasks):
         (TicketIssuer, "withdraw", takes_back_all, ON_AGENT, ["cancel", "slow"]),
         (CoreQueue, "_drop", lambda *_: None, ON_AGENT, ["cancel"]),
         (Orphans, "hold_up", lambda *_: False, ON_AGENT, ["crash"]),
+        (Lending, "_take_back_call", lambda _: True, DIRECT_TASKS, ["slow"]),
+        (ServiceCalls, "adopt", ServiceCalls.add, DIRECT_CALLS, ["slow"]),
+        (WorkerChannel, "skip", lambda *_: None, DIRECT_CALLS, ["slow"]),
         (Window, "wake", lambda _: None, Scenario(TASKS, through="map"), []),
         (RecordCache, "deliver", trusts_the_files, Scenario(KEYED, stored=["a"]), ["raise"]),
         (

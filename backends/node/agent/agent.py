@@ -64,7 +64,7 @@ class Agent:
         self._pool = Pool(self._shared)
         self._waiting_list = WaitingList(self._shared, self._pool)
         self._core_queues: dict[Hashable, CoreQueue] = {}
-        self._lending = Lending(self._shared, self._pool, self._empty_queue_for)
+        self._lending = Lending(self._shared, self._pool, self._empty_queue_for, self._on_messages)
         self._gauges = Gauges()
         self._ports = Ports(self._shared)
         self._job_end = JobEnd(self._shared, self._pool, self._core_queues)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from callsheet._model.facts import CallsWithdrawn, Exited, Started
 from callsheet._model.requests import make
 from callsheet._model.serving import SERVICE_ENDED, CallsOf
+from callsheet.backends.node.agent.pause import Pause
 from callsheet.backends.node.worker.tickets import MOST_TICKETS, TicketIssuer
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
@@ -29,6 +30,8 @@ from callsheet.backends.wire.results import PROBLEM_IN_PAYLOAD
 
 class ServiceWorker(Protocol):
     """What the calls need of the worker that runs them."""
+
+    pause: Pause
 
     def catch_up(self) -> None:
         """Hear all that the worker has said."""
@@ -72,6 +75,15 @@ class ServiceCalls:
     def running(self) -> Collection[int]:
         """The launch ids of the calls that have started and not ended."""
         return self._running
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no calls, and would start one."""
+        return not (self._paused or self._running or self._given or self._waiting)
+
+    def adopt(self, start: StartCall) -> None:
+        """Take over a call that the worker has read on the direct path, as if it had drawn a ticket."""
+        self._given.append(start)
 
     def add(self, start: StartCall) -> None:
         if not self._waiting:
@@ -126,7 +138,7 @@ class ServiceCalls:
     def pause(self) -> None:
         """The service is being ended, so let no further call start."""
         self._paused = True
-        self._take_back()
+        self._worker.pause.run_after(self._take_back)  # which also ends the direct path
 
     def owner_of_output(self) -> int | None:
         """Return the call whose output is in the pipes, or None if it is the service's own."""
@@ -164,7 +176,8 @@ class ServiceCalls:
         self._paused = True
         for launch_id in self._running:
             was_stopped = launch_id in self._stopped
-            seconds = died_at - self._began.get(launch_id, died_at)
+            # Its start may have been heard only after the death.
+            seconds = max(died_at - self._began.get(launch_id, died_at), 0.0)
             problem = None if was_stopped else SERVICE_ENDED
             self._link.send(
                 Exited(

@@ -39,8 +39,9 @@ class Pool:
 
     @property
     def workers(self) -> Iterator[WorkerProcess]:
-        """All that have not been released, and are not lent to the application."""
-        return (each for each in itertools.chain(self._living.values(), self._dead) if not each.pause.is_on)
+        """All that have not been released, but for one that is lent and is no service."""
+        unreleased = itertools.chain(self._living.values(), self._dead)
+        return (each for each in unreleased if each.busy or not each.pause.is_on)
 
     @property
     def uses_spare(self) -> bool:

@@ -36,6 +36,8 @@ class WorkerPipes:
 
     def drain(self) -> None:
         """Read all that the pipes hold, even if the application is behind."""
+        if self._pause.is_on:
+            return  # it is not known whose that is
         for fd in self._readers:
             self._read(fd)
 

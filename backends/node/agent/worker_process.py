@@ -69,6 +69,7 @@ from callsheet.backends.wire.messages import (
     PipesDrained,
     Returned,
     Setup,
+    StartCall,
     StartRank,
 )
 from callsheet.backends.wire.results import PROBLEM_IN_PAYLOAD
@@ -253,13 +254,19 @@ class WorkerProcess:
 
     # For the direct path
 
+    def is_idle_service(self, key: CallsOf) -> bool:
+        return self.serving and self._calls is not None and self._calls.key == key and self._calls.is_idle
+
     def lend(self, message: OpenDirect, recall: Callable[[], None]) -> None:
         self.give([message])
         self.pause.begin(recall)
 
-    def take_back(self, answered: int, start: StartRank | None) -> None:
-        """`start` is a rank that it has read, and not answered."""
-        if start is not None:
+    def take_back(self, answered: int, start: StartRank | StartCall | None) -> None:
+        """It has read `start`, and not answered it."""
+        if isinstance(start, StartCall):
+            assert self._calls is not None
+            self._calls.adopt(start)
+        elif start is not None:
             self._ranks.append(start)
             self._shared.on_work(False)
             if self.watch.next_look is None and self._death is None:
@@ -641,7 +648,7 @@ class WorkerProcess:
             self._current.launch_id,
             setup.slot.rank,
             self._death.exit_code,
-            seconds=self._died_at - self._began,
+            seconds=max(self._died_at - self._began, 0.0),  # its start may have been heard only afterwards
             # Its program may have been started just before the worker could say so.
             started=not (self._stopped and self._activity is Activity.CLAIMED) or bool(self.tree.remains),
             stopped=self._stopped,

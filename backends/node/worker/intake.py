@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from callsheet.backends.node.worker.direct import DirectEnd
+
 
 class Intake(NamedTuple):
     queue: deque[Any]
@@ -14,3 +16,5 @@ class Intake(NamedTuple):
     tickets: int
     unread: "select.poll"
     """Tells whether the worker's pipes hold anything."""
+    direct: DirectEnd
+    wait_for: Callable[["select.poll"], None]

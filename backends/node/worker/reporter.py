@@ -77,10 +77,13 @@ class Reporter:
         self._send_by = sent_at + self._batch_seconds
 
     def finish_directly(self) -> None:
-        """The application has the current rank's end, and tells the agent how many such there were."""
+        """The application has the end of the rank or call, and tells the agent how many such there were."""
         self._sent += 1
-        self._journal.end = 0
-        self.phase = NOT_BEGUN
+        self._noted = self._journal.end = 0
+        if self.phase == SERVING:
+            self._unsent.clear()  # the call's start
+        else:
+            self.phase = NOT_BEGUN
 
     def say_before_end(self, request: object) -> None:
         """Have the next frame begin with a request of the current rank, whose start has been sent."""

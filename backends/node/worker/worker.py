@@ -24,6 +24,7 @@ from callsheet._model.requests import make
 from callsheet._model.runs import BATCHES_PER_RUN, ItemsDone, Run
 from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
+from callsheet.backends.node.worker.direct import DirectEnd
 from callsheet.backends.node.worker.functions import FunctionRunner
 from callsheet.backends.node.worker.garbage import SECONDS_BETWEEN_LOOKS, Garbage
 from callsheet.backends.node.worker.inside.uplink import Uplink
@@ -35,7 +36,8 @@ from callsheet.backends.node.worker.run_log import RunLog
 from callsheet.backends.node.worker.setup import ResolvedSetup, setup_resolver
 from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.system import linux, processes
-from callsheet.backends.wire import direct, parcels
+from callsheet.backends.system.pipes import poller
+from callsheet.backends.wire import parcels
 from callsheet.backends.wire.frames import Receiver
 from callsheet.backends.wire.messages import (
     STARTED,
@@ -108,8 +110,8 @@ class Worker:
         sock = self._socket = socket.socket(fileno=descriptors.channel)
         sock.setblocking(True)
         self._receiver = Receiver(sock, settings.frame_bytes)
-        self._incoming = self._from_agent = _poller(descriptors.channel)
-        self._unread = _poller(
+        self._from_agent = poller(descriptors.channel)
+        self._unread = poller(
             descriptors.unread_stdout,
             descriptors.unread_stderr,
             descriptors.unread_answers,
@@ -118,6 +120,7 @@ class Worker:
         self._tickets = TicketHolder(descriptors.tickets)
         self._queue: deque[Any] = deque()
         self._reporter = Reporter(sock, descriptors.journal, settings.batch_seconds, self._queue, self._now)
+        self._direct = DirectEnd(self._reporter)
         self._run_log = RunLog(descriptors.journal)
         self._meter = Meter()
 
@@ -142,9 +145,12 @@ class Worker:
     ) -> "FunctionRunner | ProgramRunner":
         runner = runner_for(resolved)(descriptors, resolved, settings, self._reporter.enter)
         if isinstance(runner, FunctionRunner):
-            intake = Intake(self._queue, self._listen, descriptors.tickets, self._unread)
-            runner.connect(Uplink(self._reporter, settings, resolved.env), intake)
+            runner.connect(Uplink(self._reporter, settings, resolved.env), self._intake(descriptors))
         return runner
+
+    def _intake(self, descriptors: WorkerDescriptors) -> Intake:
+        tickets = descriptors.tickets
+        return Intake(self._queue, self._listen, tickets, self._unread, self._direct, self._wait_for)
 
     def work(self) -> None:
         try:
@@ -166,28 +172,22 @@ class Worker:
 
     def _serve_directly(self, opening: OpenDirect) -> bool:
         """Take calls from the application (`wire/direct.py`) for as long as it can be given their ends."""
-        if (fd := opening.socket.give_up_descriptor()) is None:
-            return True  # no descriptor was to spare, and the application will hand its call to the agent
-        _, core_queue, setup, work, _, inputs, _, number, files = opening.like
-        reporter = self._reporter
-        with direct.opened(fd) as sock:
-            self._incoming, frames, fit = _poller(sock.fileno()), reporter.frames_sent, True
-            while fit and reporter.frames_sent == frames:
-                self._wait_for_input()
-                try:
-                    row = direct.receive(sock)
-                except EOFError:
-                    break
-                if row is not None:
-                    launch_id, task_id, arguments, sent_at = row
-                    reporter.begin_directly(sent_at)
-                    start = (launch_id, core_queue, setup, work, arguments, inputs, task_id, number, files)
-                    fit = self._run(make(StartRank, start), sock)
-                    reporter.flush()
-        self._incoming = self._from_agent
+        reporter, path, fit = self._reporter, self._direct, True
+        path.open(opening)
+        like, frames = opening.like, reporter.frames_sent
+        assert isinstance(like, StartRank)
+        _, core_queue, setup, work, _, _, _, number, files = like
+        while fit and path.incoming is not None and reporter.frames_sent == frames:
+            self._wait_for(path.incoming)
+            if (row := path.take()) is not None:
+                _, launch_id, task_id, arguments, inputs, _ = row
+                start = (launch_id, core_queue, setup, work, arguments, inputs, task_id, number, files)
+                fit = self._run(make(StartRank, start))
+                reporter.flush()
+        path.close()
         return fit
 
-    def _run(self, start: StartRank, application: socket.socket | None = None) -> bool:
+    def _run(self, start: StartRank) -> bool:
         """Run one rank, and return whether the worker is fit for another."""
         runner, reporter, work = self._runner, self._reporter, start.work
         if start.setup is not self._pickled_setup:
@@ -200,7 +200,6 @@ class Worker:
         like_the_last = self._brief_work is not None if self._runs_programs else work == self._brief_work
         is_run = type(start.arguments) is Run
         repeated, reporter.expects_brief = like_the_last, like_the_last and not is_run
-        frames = reporter.frames_sent
         if not repeated and not self._begin_streak(start):
             return False  # the agent gives this rank, which has not started, to another worker
 
@@ -217,11 +216,8 @@ class Worker:
             fit = fit and not self._meter.hides_peaks
         if fit and self._unread.poll(0):
             self._wait_until_drained()
-        if application is not None and fit and not failed and reporter.frames_sent == frames:
-            is_small = type(payload) is bytes and len(payload) <= direct.MOST_BYTES
-            if is_small and direct.send(application, (start.launch_id, seconds, payload, None, 0)):
-                reporter.finish_directly()
-                return True
+        if self._direct.in_hand and fit and not failed and self._direct.answer(seconds, payload):
+            return True
         finished = (
             seconds,
             ended,
@@ -287,14 +283,13 @@ class Worker:
     def _wait_until_drained(self) -> None:
         """Nothing in a pipe says which rank wrote it, so the agent must empty them before the next."""
         self._reporter.send(DrainPipes())
-        self._incoming = self._from_agent
         while not self._listen():
             pass
 
     def _listen(self) -> bool:
         """Queue the ranks that arrive next, and return whether `PipesDrained` came."""
         drained = False
-        self._wait_for_input()
+        self._wait_for(self._from_agent)
         for message in self._receiver.receive():
             if type(message) is StartRank:
                 self._queue.append(message)
@@ -307,15 +302,8 @@ class Worker:
                 self._queue.append(message)
         return drained
 
-    def _wait_for_input(self) -> None:
-        if parcels.unswept and not self._incoming.poll(self._sweep_milliseconds):
+    def _wait_for(self, incoming: "select.poll") -> None:
+        if parcels.unswept and not incoming.poll(self._sweep_milliseconds):
             parcels.sweep()
         # Asleep in `recv`, it would also be woken, for nothing, when the agent reads what it last sent.
-        self._incoming.poll()
-
-
-def _poller(*fds: int) -> "select.poll":
-    poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
-    return poller
+        incoming.poll()

@@ -36,11 +36,11 @@ from callsheet.backends.node.worker.intake import Intake
 from callsheet.backends.node.worker.outcome import Outcome, cannot_travel, is_plain_exit, raised, returned
 from callsheet.backends.node.worker.script.script_setup import ScriptSetup
 from callsheet.backends.node.worker.service.calls import INTERRUPT_SIGNAL, Call, CallInterrupted
+from callsheet.backends.node.worker.service.intake import CallIntake
 from callsheet.backends.node.worker.service.loops import Loop
 from callsheet.backends.node.worker.service.output import CallOutput
 from callsheet.backends.node.worker.service.script_globals import ScriptGlobals
 from callsheet.backends.node.worker.service.threads import ThreadModes, start_thread
-from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.wire import payloads
 from callsheet.backends.wire.messages import SERVING, STARTED, InterruptCall, Setup, ShowCall, StartCall
 
@@ -56,7 +56,7 @@ class ServiceHost:
         self._uplink = uplink
         self._reporter = uplink.reporter
         self._settings = uplink.settings
-        self._intake = intake
+        self._intake = CallIntake(intake, uplink.reporter, uplink.lock, uplink.settings.batch_seconds)
         self._setup = setup
         self._state, self._modes = script.state, script.modes
         self._probe = probe
@@ -76,7 +76,6 @@ class ServiceHost:
         """Held by the thread that waits for the next call. It guards the rest of these."""
         self._threads = 1
         self._busy_threads: set[int] = set()
-        self._tickets = TicketHolder(intake.tickets)
         self._stopping = False
 
     def run(self, build: Callable[[], Any], factory: object) -> None:
@@ -227,25 +226,18 @@ class ServiceHost:
             start_thread(self._take_calls)
 
     def _next_start(self) -> StartCall | None:
-        queue = self._intake.queue
-        while True:
-            while not queue:
-                with self._uplink.lock:
-                    self._reporter.flush()
-                self._intake.listen()
-            start = queue.popleft()
-            if type(start) is not StartCall:
-                self._stopping = True
-                return None
-            if self._tickets.claim_next():
-                return start
+        while (message := self._intake.take()) is None:
+            pass
+        if type(message) is StartCall:
+            return message
+        self._stopping = True
+        return None
 
     def _begin(self, start: StartCall) -> Call:
         call = Call(start)
         with self._uplink.lock:
             self._uplink.scopes[call.launch_id] = call
-            self._reporter.add((call.launch_id,))
-            self._reporter.enter(SERVING)
+            self._intake.begin(call.launch_id)
         call.began = time.monotonic()
         return call
 
@@ -362,19 +354,13 @@ class ServiceHost:
             os._exit(code)
 
     def _end(self, call: Call, outcome: Outcome, flush: bool) -> None:
-        """Without `flush`, the end is made safe when this thread goes on to the next call."""
-        ended, exit_code, payload, failed = outcome
         if self._concurrency == 1 and self._output.has_unread():
             self._output.catch_up()
-        seconds = ended - call.began
         with self._uplink.lock:
             if self._may_join_world:
                 self._tell_of_world()
             self._uplink.close(call)
-            self._reporter.add((call.launch_id, seconds, ended, exit_code, payload, failed))
-            self._reporter.expects_brief = seconds < self._settings.batch_seconds
-            if flush:
-                self._reporter.send()
+            self._intake.end(call.launch_id, outcome.ended - call.began, outcome, flush)
         self._places.put(None)
 
     def _tell_of_world(self) -> None:

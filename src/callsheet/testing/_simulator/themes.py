@@ -46,6 +46,21 @@ def _calls_on_the_direct_path(random: Random) -> Scenario:
     )
 
 
+def _service_on_the_direct_path(random: Random) -> Scenario:
+    options = _one_of(random, {}, {"concurrency": 2}, {"retry": Retry(1)}, {"memory": GIB})
+    tasks = [Service(object, name="a", **options), *_tasks("b")]
+    for before, name in zip("bcde", "cdef", strict=True):
+        tasks += _tasks(name, after=[before] * (random.random() < 0.9))
+    return Scenario(
+        tasks,
+        [Host("n1", 2, memory=2 * GIB)],
+        features=_WITH_AGENT,
+        calls=dict.fromkeys("bcdef", "a"),
+        settings=replace(USUAL_SETTINGS, calls_before_direct=1),
+        items={"f": 2} if random.random() < 0.3 else None,
+    )
+
+
 def _calls_on_a_world(random: Random) -> Scenario:
     options = _one_of(random, {"mpi": True}, {"mpi": True, "retry": Retry(1)}, {})
     tasks = [Service(object, name="a", ranks=2, **options), *_tasks("bcdef")]
@@ -137,6 +152,7 @@ def _servers(random: Random) -> Scenario:
 THEMES: list[Callable[[Random], Scenario]] = [
     _map_in_runs,
     _calls_on_the_direct_path,
+    _service_on_the_direct_path,
     _calls_on_a_world,
     _parents_that_hold_what_their_children_need,
     _more_waiting_parents_than_loans,

@@ -115,7 +115,8 @@ class _Node:
                 worker.close()
             self.workers.clear()
             if (lent := self._agent._lending.worker) is not None:
-                lent.close_descriptors()
+                if not lent.busy:  # a service is among the machine's workers
+                    lent.close_descriptors()
                 self._agent._lending._workers_end = Blob(None, 0, ())
             self.machine.close()
             self._agent._link.close()

@@ -8,6 +8,7 @@ import os
 import select
 import socket
 from collections.abc import Callable
+from contextlib import nullcontext
 from signal import SIGTERM
 from typing import Any
 
@@ -17,9 +18,11 @@ from callsheet._model.settings import Settings
 from callsheet.backends.node.worker.descriptors import Inheritance, WorkerDescriptors
 from callsheet.backends.node.worker.outcome import Outcome
 from callsheet.backends.node.worker.run_log import RunLog
+from callsheet.backends.node.worker.service.intake import CallIntake
 from callsheet.backends.node.worker.setup import ResolvedSetup
 from callsheet.backends.node.worker.tickets import TicketHolder
 from callsheet.backends.node.worker.worker import Worker
+from callsheet.backends.system.pipes import poller
 from callsheet.backends.wire import messages as wire
 from callsheet.backends.wire.frames import Receiver
 from callsheet.backends.wire.payloads import Blob
@@ -84,7 +87,9 @@ class SimulatedWorker(Worker):
         self.programs_payload: bytes | None = None
         """What it has seen of its program's files."""
         self._line: socket.socket | None = None
-        self._call_tickets = TicketHolder(descriptors.tickets)
+        self._calls = CallIntake(
+            self._intake(descriptors), self._reporter, nullcontext(), self._settings.batch_seconds
+        )
 
     # As the loop's runner
 
@@ -131,12 +136,9 @@ class SimulatedWorker(Worker):
         self._items_started.add(name)
         rank.item = name
 
-    def _wait_for_input(self) -> None:
+    def _wait_for(self, incoming: "select.poll") -> None:
         if current.strand is self.strand:
-            self.strand.pause(until=self._has_input)
-
-    def _has_input(self) -> bool:
-        return bool(self._incoming.poll(0))
+            self.strand.pause(until=lambda: bool(incoming.poll(0)))
 
     # What the cluster has it do
 
@@ -153,7 +155,7 @@ class SimulatedWorker(Worker):
     @property
     def has_drawn_ahead(self) -> bool:
         """Whether it holds the ticket of a rank that it has yet to come to."""
-        return any(each._ticket > each._number for each in (self._tickets, self._call_tickets))
+        return any(each._ticket > each._number for each in (self._tickets, self._calls.tickets))
 
     def go_on(self) -> bool:
         """Return False once it has come to its exit."""
@@ -173,8 +175,7 @@ class SimulatedWorker(Worker):
         self.claimed = None
         if rank.home is not None:
             rank.home.calls.append(rank)
-            self._reporter.add((rank.launch.attempt,))
-            self._reporter.enter(wire.SERVING)
+            self._calls.begin(rank.launch.attempt)
             return
         self.rank = self.unsafe = rank
         if type(rank.launch.job.arguments) is Run:
@@ -207,8 +208,8 @@ class SimulatedWorker(Worker):
         """A function or a call has returned or raised, or a program could not be started."""
         if rank.home is not None:
             rank.home.calls.remove(rank)
-            self._reporter.add((rank.launch.attempt, 0.0, self._now(), exit_code, payload, failed))
-            self._reporter.flush()
+            outcome = Outcome(self._now(), exit_code, payload, failed)
+            self._calls.end(rank.launch.attempt, 0.0, outcome, flush=True)
             return
         if rank.ready:
             self._reporter.send()
@@ -218,6 +219,7 @@ class SimulatedWorker(Worker):
 
     def close(self) -> None:
         self.strand.give_up()
+        self._direct.close()
         for sock in filter(None, (self._socket, self._line)):
             sock.close()
         for fd in self._fds[1:]:  # the first is the socket's
@@ -234,11 +236,7 @@ class SimulatedWorker(Worker):
 
     @property
     def _has_answers(self) -> bool:
-        if self._line is None or self.rank is None:
-            return False
-        poller = select.poll()
-        poller.register(self._line, select.POLLIN)
-        return bool(poller.poll(0))
+        return self._line is not None and self.rank is not None and bool(poller(self._line.fileno()).poll(0))
 
     def _read_line(self) -> None:
         assert self.rank is not None
@@ -258,14 +256,15 @@ class SimulatedWorker(Worker):
             return False
         assert service.launch.job.plan.service is not None
         has_room = len(service.calls) < service.launch.job.plan.service.concurrency
-        return has_room and bool(self._queue or self._has_input())
+        if self._direct.incoming is not None:
+            return has_room and bool(self._direct.incoming.poll(0))
+        return has_room and bool(self._queue or self._from_agent.poll(0))
 
     def _take_call(self) -> None:
         assert self.rank is not None
-        if not self._queue:
-            self._listen()
-        elif isinstance(start := self._queue.popleft(), wire.CloseService):
+        message = self._calls.take()
+        if isinstance(message, wire.CloseService):
             contract.check_dismissal(self.rank)
             self.rank.dismissed = True
-        elif self._call_tickets.claim_next():
-            self.claimed = self._find_rank(start.launch_id, self.rank.slot.rank)
+        elif message is not None:
+            self.claimed = self._find_rank(message.launch_id, self.rank.slot.rank)
