@@ -65,7 +65,9 @@ def initializer(value: Callable[..., object] | None) -> Callable[..., object] | 
 
 def word(name: str, value: object) -> str:
     """Return a string, path or number as the text that the operating system will get."""
-    if isinstance(value, str | bytes | os.PathLike):
+    if isinstance(value, str):
+        result = value
+    elif isinstance(value, bytes | os.PathLike):
         result = os.fsdecode(value)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         result = str(value)

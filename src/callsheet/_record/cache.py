@@ -38,6 +38,7 @@ from callsheet.statemachine.lifecycle import State
 logger = logging.getLogger("callsheet")
 
 _NAMES_KEPT = 1000  # for one task, and for the summary; a folder may have millions
+_DONE = State.DONE  # reaching a member through its enum is slow
 _REASON_AFTER = {State.FAILED: Reason.FAILED, State.CANCELED: Reason.CANCELED}
 
 
@@ -93,14 +94,13 @@ class RecordCache:
         arguments = abridge(args, kwargs) if args or kwargs else subject.command_line
         if key is None:
             return Entry(subject, arguments), False
-        stored_key = storable(key)
-        if self._remembers_keys and (first := self._taken.setdefault(stored_key, task.id)) != task.id:
+        stored_key, task_id = storable(key), task.job.id
+        if self._remembers_keys and (first := self._taken.setdefault(stored_key, task_id)) != task_id:
             raise ValueError(f"Duplicate key {key!r}: task {first} of this run has it. Give each its own.")
-        entry = Entry(subject, arguments, stored_key)
-        if task.verdict is None:  # else it cannot be pickled, and is about to fail
-            entry = self._keys.with_arguments(entry, call, inputs)
-        if self._resuming and classes:
-            entry = entry._replace(classes=classes)
+        # A task with a verdict cannot be pickled, and is about to fail.
+        taken, old = self._keys.with_arguments(call, inputs) if task.verdict is None else (None, None)
+        known = classes if self._resuming else ()
+        entry = make(Entry, (subject, arguments, stored_key, taken, None, None, old, None, known, None))
         # Even with nothing to look up, the fingerprint must be finished once the inputs are known.
         return entry, self._resuming or bool(task.upstream)
 
@@ -153,7 +153,7 @@ class RecordCache:
     def note_change(self, task: TaskDetails) -> None:
         """Follow a task that has a key."""
         entry = task.cache_entry
-        if task.state is State.DONE:
+        if task.state is _DONE:
             if entry.reused_from is not None:
                 self._reused += 1
             elif entry.fingerprint:

@@ -53,7 +53,7 @@ def is_part_of(folder: Path, path: Path) -> bool:
 
 def storable(text: str) -> str:
     """Escape what UTF-8 cannot hold, such as the stray bytes of a file name."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def connect(folder: Path, mode: str, timeout: float) -> sqlite3.Connection:

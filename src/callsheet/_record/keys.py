@@ -18,7 +18,7 @@ from callsheet._pickling.notices import Notices
 from callsheet._record.entries import Entry, Subject
 from callsheet._record.fingerprint import format1
 from callsheet._record.fingerprint.digests import of_digests, of_options
-from callsheet._record.fingerprint.taking import Described, Fingerprinter
+from callsheet._record.fingerprint.taking import Described, Fingerprint, Fingerprinter
 from callsheet._record.folder import storable
 from callsheet._record.judging import identity_of, stored_form
 from callsheet._record.resuming import Reason
@@ -69,19 +69,21 @@ class Keys:
         old = _in_format_1(what, version, options) if self._also_in_format_1 else None
         return subject._replace(fingerprint=taken, format_1=old)
 
-    def with_arguments(self, entry: Entry, call: Call, inputs: Sequence[TaskReference]) -> Entry:
+    def with_arguments(
+        self, call: Call, inputs: Sequence[TaskReference]
+    ) -> tuple[Fingerprint | None, format1.Fingerprint | None]:
+        """Return a call's fingerprint in today's format and in the first, as far as they can be taken."""
         subject, key, args, kwargs = call
         if subject.fingerprint is None:
-            return entry
+            return None, None
         try:
             taken = self._fingerprinter.with_arguments(subject.fingerprint, args, kwargs, inputs)
         except Exception as error:
             self._cannot_hash(key, error)
-            return entry
-        old = subject.format_1 and _or_none(
-            partial(format1.with_arguments, subject.format_1, args, kwargs, inputs)
-        )
-        return Entry(subject, entry.arguments, entry.key, taken, format_1=old)
+            return None, None
+        if subject.format_1 is None:
+            return taken, None
+        return taken, _or_none(partial(format1.with_arguments, subject.format_1, args, kwargs, inputs))
 
     def with_inputs(self, entry: Entry, waits: Dependencies) -> Entry:
         """Finish the fingerprint of a task whose dependencies are DONE, on the engine's loop."""

@@ -61,7 +61,7 @@ class Recording(Observer):
             self._recorder.tell(Befell(engine.now(), "job", None, f"Slurm job {self._slurm_job}"))
 
     def changed(self, view: TaskView) -> None:
-        task = cast(TaskDetails, view)
+        task: TaskDetails = view  # type: ignore[assignment]  # `cast` is a call, and this runs for each change
         if task.previous_state is None:
             if task.upstream:
                 self._recorder.tell(Depends(task.id, [each.id for each in task.upstream], task.inputs))

@@ -47,6 +47,7 @@ _ROW_BYTES = 500  # roughly, for counting rows that wait towards the backlog
 _PIECE_BYTES = MIB
 _DESCRIPTIONS_KEPT = 4096
 _STATE_NAMES = {state: state.value for state in State}
+_RAN = (State.RUNNING,)
 _TABLES = (
     "descriptions",
     PLAIN_TASKS,
@@ -450,7 +451,7 @@ class Recorder(Actor):
         for job, entry, timeline, slots, began, finished, usage, verdict, origin in changes:
             task, attempt = job.id, job.attempt
             state = timeline[-2]
-            ran = timeline[2:3] == (State.RUNNING,)
+            ran = timeline[2:3] == _RAN
             started = timeline[3] if ran else NULL
             ended = timeline[-1] if state in TERMINAL else NULL
             row = (

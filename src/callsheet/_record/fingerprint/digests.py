@@ -10,9 +10,13 @@ from typing import Any
 from callsheet._model.options import Options
 from callsheet.backends.wire.payloads import is_plain
 
+_EMPTY = hashlib.blake2b(digest_size=16)
+
 
 def of_text(text: str) -> str:
-    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    digest = _EMPTY.copy()  # which is quicker than making one
+    digest.update(text.encode("utf-8", "surrogatepass"))
+    return digest.hexdigest()
 
 
 def of_digests(digests: Sequence[str]) -> str:

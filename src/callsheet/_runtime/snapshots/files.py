@@ -9,7 +9,7 @@ from typing import Any
 from callsheet._model import named_files
 from callsheet._model.files import RANK, Files, Use
 from callsheet._model.named_files import Word, as_names
-from callsheet._model.options import Options
+from callsheet._model.options import NO_OPTIONS, Options
 from callsheet._model.reference import PutReference
 from callsheet._model.tasks import Command
 
@@ -37,7 +37,7 @@ def files_of_call(
 ) -> Files | None:
     has_only_numbers = type(fn) is FunctionType and _NUMBERS.issuperset(map(type, values))
     if record is None or options.inputs is not None or has_only_numbers:
-        return _files(options, record, {})
+        return None if options is NO_OPTIONS else _files(options, record, {})
     named = as_names(named_files.in_arguments(fn, values), options.directory or "")
     return _files(options, record, named, more_to_come=has_handles)
 
