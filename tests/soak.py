@@ -2,9 +2,9 @@
 
     python tests/soak.py [TASKS] [SEED] [CORES]
 
-The tasks run on two cores: most side by side, some one at a time, as on the direct path, and some by `map`,
-in runs. Then a hundredth as many run on a large node, of 256 cores unless that is given.
-Under Dragon's launcher they run on Dragon, which must have one node.
+The tasks run on two cores: most side by side, some one at a time or as a service's calls, as on the direct
+path, and some by `map`, in runs. Then a hundredth as many run on a large node, of 256 cores unless that is
+given. Under Dragon's launcher they run on Dragon, which must have one node.
 
 Every task that starts appends its number to one file, so a second run of any cannot go unnoticed.
 """
@@ -23,7 +23,7 @@ from collections import Counter
 
 import psutil
 
-from callsheet import Command, Runtime, Settings, State, Task, TaskFailed, context
+from callsheet import Command, Retry, Runtime, Service, Settings, State, Task, TaskFailed, context
 from callsheet.backends.system.processes import child_ids
 
 IN_FLIGHT = 400
@@ -54,6 +54,9 @@ KINDS = {
     "hog": 3,
 }
 KINDS_OF_ITEMS = {"quiet": 5000, "loud": 10, "segfaults": 1}
+KINDS_OF_CALLS = {
+    name: KINDS[name] for name in ("quiet", "loud", "raises", "cancelled", "large", "segfaults")
+}
 MAP_ITEMS = 2000
 OPTIONS = {
     "times out": {"timeout": 0.01},
@@ -92,10 +95,16 @@ def work_on(item):
     return work(*item)
 
 
-def describe(number, kind, bookings, nap):
+def work_in_service(_, *arguments):
+    return work(*arguments)
+
+
+def describe(number, kind, bookings, nap, service):
     if kind == "command":
         return Command(["sh", "-c", 'echo $1 >>"$0"; printf $1', bookings, number])
     ballast = [bytes(200_000)] if kind == "large" else []
+    if service is not None:
+        return Task(work_in_service, (number, kind, bookings, nap, *ballast), on=service)
     return Task(work, (number, kind, bookings, nap, *ballast), **OPTIONS.get(kind, {}))
 
 
@@ -167,14 +176,15 @@ class Soak:
         self.finished = array.array("b", bytes(total))
         self.next_number = 0
 
-    async def run(self, rt, agents, until, order, blows, nap=0, in_flight=IN_FLIGHT, by_map=False):
+    async def run(self, rt, agents, until, order, blows, nap=0, in_flight=IN_FLIGHT, by_map=False, on=None):
         """Run the tasks below a number, while dealing blows in the given order."""
+        kinds = KINDS if on is None else KINDS_OF_CALLS
 
         async def client():
             while (number := self.next_number) < until:
                 self.next_number += 1
-                (kind,) = self.draw.choices(list(KINDS), list(KINDS.values()))
-                handle = rt.spawn(describe(number, kind, self.bookings, self.draw.random() * nap))
+                (kind,) = self.draw.choices(list(kinds), list(kinds.values()))
+                handle = rt.spawn(describe(number, kind, self.bookings, self.draw.random() * nap, on))
                 async with asyncio.timeout(HUNG_AFTER):
                     if kind == "cancelled":
                         await handle.wait(self.draw.random() * 0.05)
@@ -230,6 +240,9 @@ async def soak(small_total, seed, cores):
                 left = until - tasks.next_number
                 await tasks.run(rt, agents, until - left // 4, BLOWS, blows)
                 await tasks.run(rt, agents, until - left // 5, BLOWS, blows, in_flight=1)
+                service = rt.spawn(Service(object, retry=Retry(total, on=["crashed", "lost"])))
+                await tasks.run(rt, agents, until - left // 6, BLOWS, blows, in_flight=1, on=service)
+                await service.cancel()
                 await tasks.run(rt, agents, until, BLOWS, blows, by_map=True)
                 sizes.append(footprint(psutil.Process()))
         async with Runtime(cores=cores, grace=0.2, settings=SETTINGS) as rt:

@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from callsheet import Settings
 from callsheet.backends.local import LocalBackend
 from callsheet.testing import BackendConformance
 from callsheet.testing.conformance.support import Checks
@@ -16,6 +19,22 @@ class TestLocalBackend(BackendConformance):
     )
     def anyio_backend(self, request):
         return LOOPS[request.param]
+
+
+@pytest.mark.heavy
+class TestDirectPath(BackendConformance):
+    """The second of two like calls already takes it."""
+
+    make_backend = TestLocalBackend.make_backend
+
+    @pytest.fixture
+    def anyio_backend(self):
+        return "asyncio"
+
+    def runtime(self, cores=4, settings=None, **options):
+        return super().runtime(
+            cores, settings=replace(settings or Settings(), calls_before_direct=1), **options
+        )
 
 
 @pytest.mark.heavy

@@ -339,3 +339,11 @@ def test_map_that_was_interrupted_amid_its_work_does_not_end_as_if_complete(rt):
             list(values)
         with pytest.raises(RuntimeError, match="may have lost an item"):
             list(values)
+
+
+@pytest.mark.parametrize("options", [{}, {"ordered": False}, {"name": str}], ids=str)
+def test_threads_that_share_a_map_get_each_value_once(rt, options):
+    values = rt.map(abs, (number for number in range(3000)), **options)
+    with ThreadPoolExecutor(4) as threads:
+        shares = list(threads.map(list, [values] * 4))
+    assert sorted(itertools.chain(*shares)) == list(range(3000))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import (
     TYPE_CHECKING,
@@ -37,28 +38,32 @@ class _Source(Protocol[T_co]):
 
 
 class Items(Generic[T_co]):
-    """An iterator that can be closed, by `close()` or by `with`."""
+    """An iterator that can be closed, by `close()` or by `with`. Threads that share it get each item once."""
 
     def __init__(self, source: AsyncIterator[T_co], owner: object = None) -> None:
         self._source = cast(_Source[T_co], source)
         self._is_generator = isinstance(source, AsyncGenerator)  # which any exception ends
         self._is_whole = True
+        self._reading = threading.RLock()  # the sources are written for the coroutines of one loop
         self._owner = owner  # a runtime, which must stay open for as long as this may spawn on it
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
-        if not self._is_whole:
-            raise RuntimeError("This iterator was interrupted, and may have lost an item. Make a new one.")
-        call = Call()
-        try:
-            return run(self._source.__anext__(), call)
-        except StopAsyncIteration:
-            raise StopIteration from None
-        except KeyboardInterrupt:
-            self._is_whole = call.is_waiting and not self._is_generator
-            raise
+        with self._reading:
+            if not self._is_whole:
+                raise RuntimeError(
+                    "This iterator was interrupted, and may have lost an item. Make a new one."
+                )
+            call = Call()
+            try:
+                return run(self._source.__anext__(), call)
+            except StopAsyncIteration:
+                raise StopIteration from None
+            except KeyboardInterrupt:
+                self._is_whole = call.is_waiting and not self._is_generator
+                raise
 
     def close(self) -> None:
         """Stop reading. That of a map or a stream cancels its unfinished tasks, and waits for their end."""
