@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info
 
 import callsheet.integrations.joblib  # noqa: F401
 from callsheet import Executor, Retry, TaskFailed, TaskTimeout, context
-from callsheet.testing.conformance.support import FOREVER
+from callsheet.testing.conformance.support import FOREVER, Gate
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +91,26 @@ def test_no_more_than_n_jobs_run_at_once(tmp_path):
         return count
 
     assert max(Parallel(2, pre_dispatch="all")(delayed(count_others)(n) for n in range(40))) <= 2
+
+
+def test_calls_that_overlap_keep_their_own_n_jobs(tmp_path):
+    (running := tmp_path / "running").mkdir()
+    wait = (gate := Gate(tmp_path / "gate")).wait
+
+    def count_others(n):
+        (mine := running / str(n)).touch()
+        wait()
+        count = len(os.listdir(running))
+        mine.unlink()
+        return count
+
+    narrow = Parallel(2, pre_dispatch="all", batch_size=1, return_as="generator")
+    counts = narrow(delayed(count_others)(n) for n in range(8))
+    for n_jobs in (-1, 2):  # there are cores to spare only if the first call keeps to two
+        assert Parallel(n_jobs)([delayed(abs)(-1)]) == [1]
+    gate.open()
+    assert max(counts) <= 2
+    gate.close()
 
 
 def test_error_is_the_calls_own_and_stops_the_others(tmp_path):

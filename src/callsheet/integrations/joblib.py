@@ -9,9 +9,11 @@ import concurrent.futures
 import contextvars
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -63,6 +65,15 @@ class _Batch(NamedTuple):
         return bool(self.callback.parallel._aborting)
 
 
+@dataclass
+class _Batches:
+    """Those of one `Parallel`. Several may use a backend at once, each with its own `n_jobs`."""
+
+    limit: int | None = None
+    held: deque[_Batch] = field(default_factory=deque)
+    running: dict[Future[Any], _Batch] = field(default_factory=dict)
+
+
 class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     """`executor` is where to run. The other keywords are options of a `Task`, and hold for each batch."""
 
@@ -77,9 +88,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self._given = {"executor": executor, **options}
         self._take_options(self._given)
         self._lock = threading.RLock()
-        self._held: deque[_Batch] = deque()
-        self._running: dict[Future[Any], _Batch] = {}
-        self._limit: int | None = None
+        self._batches: weakref.WeakKeyDictionary[Any, _Batches] = weakref.WeakKeyDictionary()
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -109,15 +118,16 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self.parallel = parallel
         # Where the cores are the limit, batches wait in the runtime, which starts the next one sooner.
-        self._limit = (
-            None if n_jobs in (None, -1) or (jobs >= self._places() and not self._may_grow()) else jobs
-        )
+        is_by_cores = n_jobs in (None, -1) or (jobs >= self._places() and not self._may_grow())
+        if parallel is not None:
+            self._batches_of(parallel).limit = None if is_by_cores else jobs
         return jobs
 
-    def submit(self, func: Any, callback: Callable[[Future[Any]], None]) -> None:
+    def submit(self, func: Any, callback: Any) -> None:
+        batches = self._batches_of(callback.parallel)
         with self._lock:
-            self._held.append(_Batch(func, callback))
-        self._start_held()
+            batches.held.append(_Batch(func, callback))
+        self._start_held(batches)
 
     apply_async = submit  # its name before joblib 1.5
 
@@ -127,8 +137,10 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def abort_everything(self, ensure_ready: bool = True) -> None:
         """Stop the batches of the call that failed. Other calls may be sharing this backend."""
         with self._lock:
-            self._held = deque(batch for batch in self._held if not batch.is_abandoned)
-            futures = [future for future, batch in self._running.items() if batch.is_abandoned]
+            futures = []
+            for batches in list(self._batches.values()):
+                batches.held = deque(batch for batch in batches.held if not batch.is_abandoned)
+                futures += [future for future, batch in batches.running.items() if batch.is_abandoned]
         # Newest first, so that none moves up into a place that an older one has just left.
         for future in reversed(futures):
             if not future.done():
@@ -167,17 +179,22 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             cores = max(cores, executor._runtime._settings.elastic_jobs * self._cores_each)
         return max(cores // self._cores_each, 1)
 
-    def _start_held(self) -> None:
+    def _batches_of(self, parallel: object) -> _Batches:
+        with self._lock:
+            return self._batches.setdefault(parallel, _Batches())
+
+    def _start_held(self, batches: _Batches) -> None:
         while True:
             with self._lock:
-                if not self._held or (self._limit is not None and len(self._running) >= self._limit):
+                if not batches.held or (batches.limit is not None and len(batches.running) >= batches.limit):
                     return
-                batch = self._held.popleft()
+                batch = batches.held.popleft()
                 if batch.is_abandoned:
                     continue
                 future = self._start(batch)
-                self._running[future] = batch
-            future.add_done_callback(partial(self._on_done, batch))  # joblib's lock comes before ours
+                batches.running[future] = batch
+            # Outside our lock, since joblib's comes before it.
+            future.add_done_callback(partial(self._on_done, batches, batch))
 
     def _start(self, batch: _Batch) -> Future[Any]:
         try:
@@ -197,11 +214,11 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             options["env"] = {**threads, **(self._options.get("env") or {})}
         return executor.submit(Task(_run_batch, (calls,), **options))
 
-    def _on_done(self, batch: _Batch, future: Future[Any]) -> None:
+    def _on_done(self, batches: _Batches, batch: _Batch, future: Future[Any]) -> None:
         with self._lock:
-            del self._running[future]
+            del batches.running[future]
         batch.callback(future)  # first, since after a failure nothing else of that call should start
-        self._start_held()
+        self._start_held(batches)
 
 
 register_parallel_backend("callsheet", _Backend)
