@@ -57,8 +57,11 @@ class DirectPath:
                     return
             else:
                 self._streak = 0
-        elif type(message) is StartCall and self._takes(message, size, message.calls, None):
-            return
+        elif type(message) is StartCall:
+            if self._takes(message, size, message.calls, None):
+                return
+        elif type(message) is not Ping:
+            self._streak = 0  # it would have ended the path too
         if self._socket is not None and type(message) is not Ping:
             self.hand_over()
         self._to_agent(message, size)

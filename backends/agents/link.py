@@ -47,6 +47,8 @@ class AgentLink:
         self.argv = python_argv(RELAY, label)
         self._settings = settings
         self._socket, self.socket = socketpair()
+        for end in (self._socket, self.socket):
+            end.setblocking(True)  # whatever the application has given `socket.setdefaulttimeout`
         self._lock = threading.Lock()
         self._process: Detached | None = None
         self._errors: IO[bytes] | None = None

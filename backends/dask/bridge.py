@@ -41,6 +41,8 @@ def start(route: Route, dask_worker: Any) -> None:
 
 def _serve(route: Route, scheduler: str, security: Any) -> None:
     ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.setblocking(True)  # whatever other work here has given `socket.setdefaulttimeout`
     with ours, theirs, Client(scheduler, security=security, set_as_default=False) as client:
         to_agent, to_application = Queue(route.to_agent, client), Queue(route.to_application, client)
         _end_with_application(client, route.application, ours)

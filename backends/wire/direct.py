@@ -9,6 +9,9 @@ the socket, reads an answer that may just have come, and tells the agent of the 
 - when a call has taken `Settings.batch_seconds`, and
 - when the agent asks (`RecallDirect`), since the worker has written, spoken, stopped or died.
 
+A service works between calls too, and must not wait for an application that is busy. So the agent also asks
+the service itself, which leaves the path (`LeftDirect`) if it owes no answer.
+
 The kernel settles both races. An answer is either read by the application, or refused to the worker, which
 then gives it to the agent. And a call is read either by the worker or by the agent, which keeps that end too.
 """

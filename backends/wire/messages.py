@@ -207,7 +207,7 @@ class JobSignalled(NamedTuple):
 
 
 class RecallDirect(NamedTuple):
-    """Answer with `EndDirect`, unless that is on its way."""
+    """Answer with `EndDirect`, unless that is on its way. A service is sent it too, on its line."""
 
 
 class Returned(NamedTuple):
@@ -312,6 +312,12 @@ class OpenLine(NamedTuple):
 
 class CatchUp(NamedTuple):
     """Like `DrainPipes`, from a service. The answer comes by the line, once the application has room."""
+
+
+class LeftDirect(NamedTuple):
+    """A service's answer to `RecallDirect`: it has answered all the calls that it took, and takes no more."""
+
+    answered: int
 
 
 class InterruptCall(NamedTuple):

@@ -214,6 +214,14 @@ class Plain:
 
         threading.Thread(target=grow, daemon=True).start()
 
+    def print_when_told(self, folder):
+        def talk():
+            (folder / "told").read_text()
+            print("." * 300_000)
+            (folder / "done").write_text("")
+
+        threading.Thread(target=talk, daemon=True).start()
+
 
 class OnALoop(Plain):
     async def do(self, act):
@@ -294,3 +302,15 @@ async def test_lent_services_memory_is_watched(rt, sent, tmp_path):
     (tmp_path / "told").write_text("")
     await service.wait()
     assert service.failure.kind == "memory"
+
+
+async def test_lent_service_goes_on_writing_while_the_loop_is_blocked(service, sent, tmp_path):
+    for name in ("told", "done"):
+        os.mkfifo(tmp_path / name)
+    await service.call("print_when_told", tmp_path)
+    handle, _ = await call_directly(service, sent, "nothing")
+    await handle
+    (tmp_path / "told").write_text("")
+    (tmp_path / "done").read_text()
+    await service.stop()
+    assert service.stdout == "." * 300_000 + "\n"

@@ -4,9 +4,11 @@ import asyncio
 import itertools
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -325,6 +327,89 @@ async def test_task_that_needs_what_a_paused_generator_holds_says_so(warning, ne
             assert 'while the paused generator "feed" holds what it needs' in await warning()
             assert 'the paused generator "feed"' in waiting.status()["waiting"]
         assert await waiting == 0
+
+
+class ExitsOnSigterm:
+    def __init__(self):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+    def pid(self):
+        return os.getpid()
+
+    def work(self):
+        print("up")
+        time.sleep(FOREVER)
+
+    def work_beside(self):
+        """Do nothing on the main thread, where the handler will run."""
+        if threading.current_thread() is not threading.main_thread():
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(FOREVER)
+
+
+async def test_call_that_a_handler_for_sigterm_cuts_short_is_not_done():
+    async with Runtime("local", grace=1) as rt:
+        service = rt.spawn(Service(ExitsOnSigterm))
+        await lines(call := service.call("work"))
+        await service.cancel()
+        assert await call.wait() is State.FAILED
+
+
+@pytest.mark.parametrize(
+    ("number", "cause"), [(signal.SIGTERM, "SystemExit"), (signal.SIGINT, "KeyboardInterrupt")]
+)
+async def test_service_that_a_signal_ends_between_calls_says_so(rt, number, cause):
+    service = rt.spawn(Service(ExitsOnSigterm))
+    os.kill(await service.call("pid"), number)
+    await service.call("pid").wait()  # Python runs a handler only once it is awake
+    await service.wait()
+    assert service.failure.type_name == cause
+
+
+async def test_service_that_ends_beside_a_direct_call_takes_nothing_else_with_it():
+    async with Runtime("local", cores=2, settings=Settings(batch_seconds=1.5)) as rt:
+        other = rt.spawn(sleeper())
+        await lines(other)
+        service = rt.spawn(Service(ExitsOnSigterm, concurrency=2))
+        for _ in range(20):
+            await service.call("pid")
+        with pytest.raises(TaskFailed, match="SystemExit"):
+            while True:
+                await service.call("work_beside")
+        assert await other.cancel()
+
+
+async def test_default_timeout_of_sockets_is_not_for_a_workers_own(rt):
+    def wait_for_a_child():
+        socket.setdefaulttimeout(0.001)
+        try:
+            return context().spawn(Task(time.sleep, (0.1,))).result()
+        finally:
+            socket.setdefaulttimeout(None)
+
+    assert await rt.spawn(Task(wait_for_a_child)) is None
+
+
+async def test_fork_of_a_call_exits_though_another_thread_was_reporting(rt):
+    def fork(_):
+        from callsheet.backends.node.worker.inside.uplink import uplink
+
+        is_held, has_forked = threading.Event(), threading.Event()
+
+        def report():
+            with uplink().lock:
+                is_held.set()
+                has_forked.wait()
+
+        threading.Thread(target=report).start()
+        is_held.wait()
+        child = os.fork()
+        has_forked.set()
+        return child and os.waitpid(child, 0)[1]
+
+    service = rt.spawn(Service(object, concurrency=2))
+    assert await service.call(fork) == 0
+    await service.stop()
 
 
 async def test_background_work_goes_on_after_the_call_that_began_it(rt):

@@ -40,7 +40,8 @@ class Lending:
             self._recall()
         else:
             self._workers_end = message.socket
-            self.worker.lend(message, self._recall)
+            self.worker.give([message])
+            self.worker.pause.begin(self._recall, self._take_back_service)
 
     def end(self, message: EndDirect) -> None:
         worker, self.worker = self.worker, None
@@ -83,3 +84,11 @@ class Lending:
         if not self._has_recalled:
             self._has_recalled = True
             self._shared.link.send(RecallDirect())
+            if self.worker is not None and self.worker.busy:  # as only a service is
+                self.worker.send_on_line(RecallDirect())
+
+    def _take_back_service(self, answered: int) -> None:
+        """It has left the path, so it has read no call that `EndDirect` may yet bring."""
+        worker, self.worker = self.worker, None
+        assert worker is not None
+        worker.take_back(answered, None)

@@ -10,8 +10,13 @@ class Pause:
         self.is_on = False
         self._waiting: list[Callable[[], object]] = []
 
-    def begin(self, recall: Callable[[], None]) -> None:
-        self.is_on, self._recall = True, recall
+    def begin(self, recall: Callable[[], None], take_back: Callable[[int], None]) -> None:
+        self.is_on, self._recall, self._take_back = True, recall, take_back
+
+    def end_early(self, answered: int) -> None:
+        """The worker has come back by itself, unless the application has returned it first."""
+        if self.is_on:
+            self._take_back(answered)
 
     def run_after(self, action: Callable[[], object]) -> None:
         """Run it at once if there is no pause."""

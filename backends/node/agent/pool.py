@@ -39,9 +39,9 @@ class Pool:
 
     @property
     def workers(self) -> Iterator[WorkerProcess]:
-        """All that have not been released, but for one that is lent and is no service."""
-        unreleased = itertools.chain(self._living.values(), self._dead)
-        return (each for each in unreleased if each.busy or not each.pause.is_on)
+        """All that have not been released. One that is lent counts only if it is a living service."""
+        living = (each for each in self._living.values() if each.busy or not each.pause.is_on)
+        return itertools.chain(living, (each for each in self._dead if not each.pause.is_on))
 
     @property
     def uses_spare(self) -> bool:

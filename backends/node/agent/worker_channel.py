@@ -15,7 +15,7 @@ from callsheet.backends.node.worker.journal import JournalReader
 from callsheet.backends.system.reactor import Reactor
 from callsheet.backends.wire.channel import Channel
 from callsheet.backends.wire.frames import WireError
-from callsheet.backends.wire.messages import NOT_BEGUN, SERVING, DrainPipes, PipesDrained, Report
+from callsheet.backends.wire.messages import NOT_BEGUN, SERVING, DrainPipes, LeftDirect, PipesDrained, Report
 from callsheet.backends.wire.rows import finished_of
 
 # A worker stops noting one `batch_seconds` after it last sent. The second leaves room for its delays.
@@ -88,6 +88,8 @@ class WorkerChannel:
     def _on_messages(self, messages: list[Any]) -> None:
         if self._pause.is_on:
             self._pause.run_after(partial(self._on_messages, messages))
+            if left := next((each for each in messages if type(each) is LeftDirect), None):
+                self._reactor.defer(partial(self._pause.end_early, left.answered))
             return
         for message in messages:
             if type(message) is Report:
@@ -95,7 +97,7 @@ class WorkerChannel:
             elif type(message) is DrainPipes:
                 self._drain_pipes()
                 self.send(PipesDrained())
-            else:
+            elif type(message) is not LeftDirect:
                 self._listener.on_request(message)
         self._look_after_silence()
 

@@ -64,7 +64,6 @@ from callsheet.backends.wire.messages import (
     CatchUp,
     Finished,
     ModuleTexts,
-    OpenDirect,
     OpenLine,
     PipesDrained,
     Returned,
@@ -256,10 +255,6 @@ class WorkerProcess:
 
     def is_idle_service(self, key: CallsOf) -> bool:
         return self.serving and self._calls is not None and self._calls.key == key and self._calls.is_idle
-
-    def lend(self, message: OpenDirect, recall: Callable[[], None]) -> None:
-        self.give([message])
-        self.pause.begin(recall)
 
     def take_back(self, answered: int, start: StartRank | StartCall | None) -> None:
         """It has read `start`, and not answered it."""

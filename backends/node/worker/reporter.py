@@ -35,6 +35,7 @@ class Reporter:
         self._queue = queue
         self._unsent: list[Row] = []
         self._sent = 0  # how many messages have been sent, and so the number of the first unsent one
+        self._sent_before_direct = 0
         self._noted = 0  # how many of the unsent ones are in the journal
         self._send_by = 0.0
         self._last_words: list[object] = []
@@ -75,10 +76,11 @@ class Reporter:
     def begin_directly(self, sent_at: float) -> None:
         """The agent may be told of this rank at any time after that, and then looks in the journal."""
         self._send_by = sent_at + self._batch_seconds
+        self._sent_before_direct = self._sent
 
     def finish_directly(self) -> None:
         """The application has the end of the rank or call, and tells the agent how many such there were."""
-        self._sent += 1
+        self._sent = self._sent_before_direct + 1  # even if a finalizer has just had its start sent
         self._noted = self._journal.end = 0
         if self.phase == SERVING:
             self._unsent.clear()  # the call's start

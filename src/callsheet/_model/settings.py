@@ -150,7 +150,7 @@ class Settings:
     elastic_jobs: int = 256
     """What joblib's `n_jobs=-1` stands for at least, on a cluster that grows."""
     calls_before_direct: int = 8
-    """Brief calls of one function, one at a time, after which further ones go straight to their worker."""
+    """Brief calls of a function or a service, one at a time, after which the next go straight to it."""
     # A new setting goes last, since a stored `Settings` has its values by position.
 
     def __post_init__(self) -> None:

@@ -36,6 +36,8 @@ class Uplink:
         self.pid = os.getpid()
         self.lock = _thread.RLock()
         """Held to use the reporter while a task runs, and to interrupt a call, so no frame is cut short."""
+        # The thread that holds it does not exist in a fork, which must still get as far as its exit.
+        os.register_at_fork(after_in_child=self.lock._at_fork_reinit)  # type: ignore[attr-defined]
         self.scopes: dict[int, Scope] = {}
         """By launch id."""
         self.handlers: dict[type, Callable[[Any], None]] = {ToRank: self._pass_on}
@@ -82,6 +84,7 @@ class Uplink:
 
     def _open_line(self) -> None:
         ours, theirs = socket.socketpair()
+        ours.setblocking(True)  # whatever the task has given `socket.setdefaulttimeout`
         self.reporter.send(OpenLine(Blob(theirs.detach(), 0, ())))
         self._has_line = True
         Cleanup.current.allow_thread()

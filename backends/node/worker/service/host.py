@@ -42,7 +42,7 @@ from callsheet.backends.node.worker.service.output import CallOutput
 from callsheet.backends.node.worker.service.script_globals import ScriptGlobals
 from callsheet.backends.node.worker.service.threads import ThreadModes, start_thread
 from callsheet.backends.wire import payloads
-from callsheet.backends.wire.messages import SERVING, STARTED, InterruptCall, Setup, ShowCall, StartCall
+from callsheet.backends.wire.messages import SERVING, InterruptCall, RecallDirect, Setup, ShowCall, StartCall
 
 _METHODS_KEPT = 1024
 _NO_ARGUMENTS = ((), None)
@@ -84,9 +84,21 @@ class ServiceHost:
         signal.signal(INTERRUPT_SIGNAL, self._on_interrupt_signal)
         self._uplink.handlers[InterruptCall] = self._interrupt
         self._uplink.handlers[ShowCall] = self._show
+        self._uplink.handlers[RecallDirect] = self._intake.on_recall
         if self._concurrency > 1:
             self._output.route_by_call()
             self._modes.prepare_for_threads()
+        try:
+            self._live(build, factory)
+        except BaseException:  # such as a signal's handler may raise, between calls or beside one
+            if self._reporter.phase == SERVING:
+                self._uplink.lock.acquire()  # for good, so that no other thread begins or ends a call
+                self._intake.close()
+            raise
+
+    # The object's life
+
+    def _live(self, build: Callable[[], Any], factory: object) -> None:
         default = self._setup.surroundings.async_library
         if inspect.iscoroutinefunction(factory):
             self._serve_beside_loop(library_of([factory], default), build)
@@ -100,8 +112,6 @@ class ServiceHost:
         else:
             self._serve(built)
             self._close()
-
-    # The object's life
 
     def _serve_beside_loop(self, library: str, build: Callable[[], Any]) -> None:
         self._modes.prepare_for_threads()
@@ -144,8 +154,7 @@ class ServiceHost:
             self._places.put(None)
         self._take_calls()
         with self._uplink.lock:
-            self._reporter.send()
-            self._reporter.phase = STARTED
+            self._intake.close()
 
     def _closing_method(self) -> Callable[[], Any]:
         names = ("aclose", "close") if self._loop_is_main else ("close", "aclose")
@@ -340,8 +349,9 @@ class ServiceHost:
         return returned(self._settings, value, time.monotonic())
 
     def _raised(self, error: BaseException) -> Outcome:
+        # `sys.exit(0)` gives a call no value: it may be the service's handler for SIGTERM that cut it short.
         if is_plain_exit(error):
-            return self._returned(None)
+            self._leave_if_forked(0)
         outcome = raised(self._settings, error)
         if self._uplink.pid != os.getpid() and not isinstance(error, SystemExit):
             traceback.print_exception(error)  # nobody else will hear of it

@@ -9,7 +9,14 @@ from callsheet.backends.node.worker.intake import Intake
 from callsheet.backends.node.worker.outcome import Outcome
 from callsheet.backends.node.worker.reporter import Reporter
 from callsheet.backends.node.worker.tickets import TicketHolder
-from callsheet.backends.wire.messages import SERVING, CloseService, OpenDirect, StartCall
+from callsheet.backends.wire.messages import (
+    SERVING,
+    STARTED,
+    CloseService,
+    OpenDirect,
+    RecallDirect,
+    StartCall,
+)
 
 
 class CallIntake:
@@ -58,6 +65,16 @@ class CallIntake:
         reporter.expects_brief = seconds < self._brief_seconds
         if flush or self._direct.incoming is not None:  # no call comes that way until this one has ended
             reporter.send()
+
+    def on_recall(self, _: RecallDirect) -> None:
+        with self._lock:
+            self._direct.leave()
+
+    def close(self) -> None:
+        """From now on the worker's news is of the service itself. Hold the lock, as for `end`."""
+        self._direct.close()
+        self._reporter.send()
+        self._reporter.phase = STARTED
 
     def _take_directly(self, incoming: "select.poll") -> StartCall | None:
         self._intake.wait_for(incoming)

@@ -114,10 +114,10 @@ class _Node:
             for worker in self.workers.values():
                 worker.close()
             self.workers.clear()
-            if (lent := self._agent._lending.worker) is not None:
-                if not lent.busy:  # a service is among the machine's workers
-                    lent.close_descriptors()
-                self._agent._lending._workers_end = Blob(None, 0, ())
+            lending = self._agent._lending
+            if lending.worker is not None and lending.worker not in self.machine.workers():
+                lending.worker.close_descriptors()
+            lending._workers_end = Blob(None, 0, ())
             self.machine.close()
             self._agent._link.close()
 

@@ -212,8 +212,7 @@ class SimulatedWorker(Worker):
             self._calls.end(rank.launch.attempt, 0.0, outcome, flush=True)
             return
         if rank.ready:
-            self._reporter.send()
-            self._reporter.phase = wire.STARTED
+            self._calls.close()
         self.claimed = self.rank = self.process.rank = None
         self.strand.resume(Outcome(self._now(), exit_code, payload, failed))
 
@@ -241,6 +240,9 @@ class SimulatedWorker(Worker):
     def _read_line(self) -> None:
         assert self.rank is not None
         for message in self._answers.receive():
+            if type(message) is wire.RecallDirect:
+                self._calls.on_recall(message)
+                continue
             rank = self._find_rank(message.launch_id, self.rank.slot.rank)
             if type(message) is wire.ToRank and rank.script is not None and rank.alive:
                 rank.script.take(message.answer)
