@@ -82,8 +82,8 @@ class Record(Observer):
         elif isinstance(message, Returned):
             self.stored[message.task] = pickle.loads(message.pickled)
 
-    def with_arguments(self, entry: Entry, call: Call, inputs: object) -> Entry:
-        return entry._replace(fingerprint=_FINGERPRINT)
+    def with_arguments(self, call: Call, inputs: object) -> tuple[Fingerprint, None]:
+        return _FINGERPRINT, None
 
     def with_inputs(self, entry: Entry, waits: Dependencies) -> Entry:
         return entry
