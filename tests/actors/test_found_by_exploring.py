@@ -293,3 +293,18 @@ def test_task_whose_start_is_heard_after_its_death_has_not_run_for_less_than_no_
     settings = Settings(calls_before_direct=1)
     scenario = Scenario([task("a"), task("b")], [Host("n1", 1)], features=AGENT, settings=settings)
     assert endings(scenario, story) == "DONE crashed"
+
+
+def test_world_ends_after_a_bad_item_though_its_ranks_then_fail_alike():
+    tasks = [Service(object, name="a", ranks=2, mpi=True), task("b")]
+    story = """
+        app spawns a; app spawns b; tasks -> submitter: Job(a); submitter -> submitter: Schedule()
+        submitter -> monitor: Launch(a); monitor -> backend: Launch(a); a[0] starts; a[0] gets ready
+        backend -> monitor: Ready(a[0]); monitor -> tasks: Began(a); a[1] starts; a[1] gets ready
+        backend -> monitor: Ready(a[1]); monitor -> tasks: BecameReady(a); tasks -> monitor: Launch(b)
+        monitor -> backend: Launch(b); b[0] starts; b[0] yields nonsense; backend -> monitor: Yielded(b[0])
+        b[1] starts; b[0] raises; b[1] raises
+        backend -> monitor: Exited(b[0], code 1); backend -> monitor: Exited(b[1], code 1)
+    """
+    scenario = Scenario(tasks, [Host("n1", 2)], calls={"b": "a"}, items={"b": 3})
+    assert endings(scenario, story) == "crashed serialization"

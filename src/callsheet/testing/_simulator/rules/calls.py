@@ -28,6 +28,7 @@ class Calls:
         self._moved: set[int] = set()  # those of which a call has ended since their review was planned
         self._worlds: set[int] = set()
         self._out_of_step: set[int] = set()  # launch ids
+        self._stopped_for_an_item: set[int] = set()  # launch ids; each rank may be anywhere by then
         self._withdrawing: dict[int, int] = {}  # the attempt that has been asked
 
     def see(self, step: Step, sent: Sequence[Step]) -> None:
@@ -41,6 +42,8 @@ class Calls:
             self._check_retry(message.task, sent)
         elif type(message) is m.RequestArrived and isinstance(message.request, JoinedWorld):
             self._worlds.add(message.task)
+        elif type(message) is m.ItemArrived and any(each.kind is m.Halt for each in sent):
+            self._stopped_for_an_item.add(message.launch.attempt)
         elif type(message) is m.CallsReturned:
             for launch_id in message.launch_ids:
                 del self._sent[message.task][launch_id]
@@ -91,6 +94,7 @@ class Calls:
             return  # the service is going anyway
         is_world = len(launch.slots) > 1 and (service.options.mpi or service.id in self._worlds)
         is_alike = not kinds or kinds == [FailureKind.RAISED] * len(launch.slots)
+        is_alike = is_alike and launch.attempt not in self._stopped_for_an_item
         is_due = (
             is_world and not is_alike and ended.seconds is not None and launch.service == service.launch_id
         )
