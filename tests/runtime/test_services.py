@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -394,6 +395,8 @@ async def test_fork_of_a_call_exits_though_another_thread_was_reporting(rt):
     def fork(_):
         from callsheet.backends.node.worker.inside.uplink import uplink
 
+        # Python 3.12 warns of this fork, and writing that would wait for the lock.
+        warnings.simplefilter("ignore", DeprecationWarning)
         is_held, has_forked = threading.Event(), threading.Event()
 
         def report():
