@@ -306,6 +306,28 @@ def test_ctrl_c_cancels_with_grace_and_a_second_one_kills(script, body):
     assert_all_end([worker])
 
 
+def test_second_ctrl_c_kills_though_it_comes_before_the_wait_for_the_end(script):
+    process = script(f"""{STUBBORN}
+    from callsheet._sync.loop_thread import LoopThread
+
+    def cancel_and_linger(loop, cancel=LoopThread.cancel):
+        LoopThread.cancel = cancel
+        cancel(loop)
+        while True:
+            time.sleep(0.01)
+
+    LoopThread.cancel = cancel_and_linger
+    with Runtime(echo=True, grace=3600) as rt:
+        next(rt.spawn(Task(stubborn)).logs())
+        raise KeyboardInterrupt
+    """)
+    worker = psutil.Process(int(process.stdout.readline()))
+    assert process.stdout.readline() == "asked to stop\n"
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    assert_all_end([worker])
+
+
 def test_script_that_ends_with_tasks_left_says_so_and_completes_its_record(script, folder, cli):
     process = script(
         f"{STUBBORN}\n    next(Runtime(record=sys.argv[1], grace=0).spawn(Task(stubborn)).logs())", folder

@@ -14,6 +14,14 @@ from callsheet._engine.blocking import this_thread
 from callsheet._runtime.runtime import Runtime
 from callsheet._runtime.spawner import Spawner
 
+_SECONDS_BETWEEN_SIGNAL_CHECKS = 0.5
+
+
+def wait_interruptibly(event: threading.Event) -> None:
+    """Python acts on a Ctrl-C that comes just as a thread goes to sleep only when that thread next wakes."""
+    while not event.wait(_SECONDS_BETWEEN_SIGNAL_CHECKS):
+        pass
+
 
 class Ending(Enum):
     FINISH = auto()

@@ -14,7 +14,7 @@ from callsheet._runtime.engines import free_record
 from callsheet._runtime.runtime import Runtime
 from callsheet._runtime.spawner import Spawner
 from callsheet._sync.handles import BLOCKING_HANDLES, ItemHandle
-from callsheet._sync.loop_thread import Ending, LoopThread
+from callsheet._sync.loop_thread import Ending, LoopThread, wait_interruptibly
 
 _started: weakref.WeakSet["ThreadedRuntime"] = weakref.WeakSet()
 
@@ -60,24 +60,28 @@ class ThreadedRuntime(Runtime):
         self._closed = True
         try:
             if self._pid == os.getpid():  # in a fork, everything is the parent's
-                self.loop.cancel() if cancel else self.loop.end(Ending.FINISH)
-                self._wait_for_end() if self.loop.is_running else self._observing.close()
+                self._end_loop(cancel)
         finally:
             self._users_forwarder.remove()
 
-    def _wait_for_end(self) -> None:
+    def _end_loop(self, cancel: bool) -> None:
         """The first Ctrl-C cancels the tasks, or kills them if that had begun. The second kills them."""
         loop = self.loop
         try:
-            loop.ended.wait()
+            # In here, since the tasks may have been signalled, and the user seen that, before it returns.
+            loop.cancel() if cancel else loop.end(Ending.FINISH)
+            self._wait_for_end()
         except KeyboardInterrupt:
             try:
                 loop.interrupt()
-                loop.ended.wait()
+                self._wait_for_end()
             except KeyboardInterrupt:
                 loop.interrupt()
-                loop.ended.wait()
+                self._wait_for_end()
             raise
+
+    def _wait_for_end(self) -> None:
+        wait_interruptibly(self.loop.ended) if self.loop.is_running else self._observing.close()
 
     def _start_engine(self) -> Engine:
         if self._lost_record:

@@ -21,7 +21,7 @@ from callsheet._runtime.snapshots.tasks import Snapshots
 from callsheet._runtime.spawner import Spawner
 from callsheet._sync.executor.futures import TaskFuture, cancel_together
 from callsheet._sync.executor.withdrawing import CancelUnstarted, UnstartedCanceled
-from callsheet._sync.loop_thread import Ending, LoopThread
+from callsheet._sync.loop_thread import Ending, LoopThread, wait_interruptibly
 from callsheet.actors.actor import Actor
 from callsheet.actors.messages import Cancel
 from callsheet.actors.observer import Observer
@@ -145,11 +145,11 @@ class Pool(Observer):
         in_callback = threading.current_thread() is self._callback_thread
         ended = self._stopped if in_callback else self._called_back
         try:
-            ended.wait()  # not Thread.join, which Ctrl-C leaves believing that the thread has ended
+            wait_interruptibly(ended)  # not Thread.join, which Ctrl-C leaves believing that it has ended
         except KeyboardInterrupt:
-            self.interrupt()
             try:
-                self._stopped.wait()
+                self.interrupt()
+                wait_interruptibly(self._stopped)
             except KeyboardInterrupt:
                 self.interrupt()
             raise
@@ -162,8 +162,9 @@ class Pool(Observer):
         self.stop_accepting()
         if self._spawner is not None and self._pid == os.getpid():
             engine = self._spawner.engine
-            engine.call(partial(engine.table.cancel_all, 0 if self._interrupted else None))
-            self._interrupted = True
+            grace = 0 if self._interrupted else None
+            self._interrupted = True  # first, since the second Ctrl-C may come before `call` returns
+            engine.call(partial(engine.table.cancel_all, grace))
 
     def end_calls(self, grace: float | None, reason: str) -> None:
         """End every call, without waiting. Those that had started raise `BrokenProcessPool`."""
