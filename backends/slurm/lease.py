@@ -11,7 +11,6 @@ import math
 import os
 import re
 import secrets
-import select
 import tempfile
 from collections.abc import Sequence
 
@@ -20,6 +19,7 @@ from callsheet._model.settings import Settings
 from callsheet.backends.slurm import commands
 from callsheet.backends.slurm.commands import SlurmError
 from callsheet.backends.system.detached import Detached
+from callsheet.backends.system.pipes import poller
 
 _ID = r"^([0-9]+)(;.*)?$"  # a cluster's name may follow it, and a site's notices may come before
 _CANCELLER = f"""
@@ -89,9 +89,7 @@ class Lease:
         """Cancel every job that is left. If that takes too long, the canceller goes on by itself."""
         _open_pipes.discard(self._ids)
         os.close(self._ids)
-        poller = select.poll()
-        poller.register(self._running, select.POLLIN)
-        has_ended = poller.poll(timeout * 1000)
+        has_ended = poller(self._running).poll(timeout * 1000)
         os.close(self._running)
         with self._errors:
             self._errors.seek(0)

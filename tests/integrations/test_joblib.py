@@ -62,7 +62,7 @@ def test_generators_may_be_read_in_turns_and_dropped():
     assert (list(first), sorted(second)) == (list(range(300)), list(range(300)))
 
 
-def test_dropping_a_call_lets_the_batches_that_were_held_behind_it_start(pool):
+def test_dropping_a_call_leaves_another_that_overlaps_it_to_finish(pool):
     endless = Parallel(2, return_as="generator", batch_size=1)(delayed(time.sleep)(FOREVER) for _ in range(2))
     behind = Parallel(2, return_as="generator")(delayed(abs)(n) for n in range(9))
     # Keep the callbacks' thread busy, so that it hears of the stopped batches only after the close.
